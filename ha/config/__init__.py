@@ -1,0 +1,1 @@
+"""Reads Patroni's configuration: the local YAML and the `/config` key."""

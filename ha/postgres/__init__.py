@@ -1,0 +1,1 @@
+"""Everything that touches PostgreSQL: its files, its programs and its sessions."""

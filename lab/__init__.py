@@ -1,0 +1,1 @@
+"""A Docker chaos lab that measures any agent from the outside."""
