@@ -1,0 +1,17 @@
+"""Installs conda-forge's build of actionlint into the folder given as the argument."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import rattler
+
+
+async def install(folder: Path) -> None:
+    packages = await rattler.solve(
+        ["conda-forge"], ["actionlint 1.7.*"], virtual_packages=rattler.VirtualPackage.detect()
+    )
+    await rattler.install(packages, folder, show_progress=False)
+
+
+asyncio.run(install(Path(sys.argv[1]).resolve()))

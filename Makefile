@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+ACTIONLINT := .tools/actionlint/bin/actionlint
+export PATH := $(CURDIR)/$(BIN):$(PATH):/usr/sbin
+
+# PostgreSQL refuses to run as root. A user namespace hides root and keeps access to its files.
+ifeq ($(shell id -u),0)
+UNPRIVILEGED := unshare --map-user=nobody --map-group=nogroup
+endif
+PYTEST := $(UNPRIVILEGED) $(BIN)/pytest
+
+.PHONY: demo test chaos lint programs image
+.NOTPARALLEL:
+
+demo: .venv/installed
+	$(BIN)/lab experiment partition-leader
+
+test: lint programs image
+	$(PYTEST) -m "not slow"
+
+# The report is written even when a test fails, since that is when it is read.
+chaos: lint programs image
+	$(PYTEST); tests=$$?; $(BIN)/lab report && exit $$tests
+
+lint: .venv/installed-for-tests $(ACTIONLINT)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(ACTIONLINT) .github/workflows/*.yml
+
+programs:
+	.ci/install-programs
+
+# Without Docker, pytest says what it leaves out.
+image: .venv/installed-for-tests
+	if $(BIN)/python -c 'import lab.engine; lab.engine.connect()' 2>/dev/null; then $(BIN)/lab build; fi
+
+.venv/bin/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | .venv/bin/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-for-tests: pyproject.toml | .venv/bin/pip
+	$(BIN)/pip install --quiet --editable '.[test]'
+	touch $@ .venv/installed
+
+$(ACTIONLINT): | .venv/installed-for-tests
+	$(BIN)/python .ci/install_actionlint.py .tools/actionlint
