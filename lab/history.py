@@ -49,6 +49,11 @@ class HistoryError(LabError):
     """A history that cannot be read or written."""
 
 
+def ended_at(event: Event) -> float:
+    """When an operation's outcome was known; for any other event, its time."""
+    return float(event.get("end") or event["t"])
+
+
 class History:
     """The events of one run, by kind. Callers must not change the lists or the events."""
 

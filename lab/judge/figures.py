@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from lab.history import Event, History
+from lab.history import Event, History, ended_at
 from lab.judge.writers import Writers
 from lab.judge.writes import final_read, lost_writes, writes_that_ended
 
@@ -68,7 +68,7 @@ class Window:
         if stops := history.marks("stop"):
             return cls(fault_at, start, stops[0]["t"])
         latest = (e for kind in ("write", "probe", "key") for e in history.of(kind)[-1:])
-        return cls(fault_at, start, max([start, *map(_end_of, latest)]))
+        return cls(fault_at, start, max([start, *map(ended_at, latest)]))
 
 
 @dataclass(frozen=True)
@@ -132,10 +132,6 @@ def measure(history: History) -> Figures:
 
 def _between(earlier: float | None, later: float | None) -> float | None:
     return None if earlier is None or later is None else later - earlier
-
-
-def _end_of(event: Event) -> float:
-    return float(event.get("end") or event["t"])
 
 
 def _is_inside(write: Event) -> bool:
