@@ -234,11 +234,8 @@ class Server:
             wait = min(fence.deadline - _now(), _TICK_S) if fence.running else _TICK_S
             events = dict(self._poll.poll(max(wait, 0) * 1000))
             fence.fire_if_due()
-            if self._agent and (event := events.get(self._agent.fileno())):
-                if event & select.POLLHUP:
-                    self._drop_agent()  # unread: what a dead agent asked for no longer counts
-                else:
-                    self._obey(self._agent)
+            if self._agent and self._agent.fileno() in events:
+                self._obey(self._agent)
             if self._listener.fileno() in events:
                 self._accept()
 
@@ -247,13 +244,20 @@ class Server:
             return True
         return self._fence.running and self._fence.has_a_server()
 
+    def _is_connected(self) -> bool:
+        """Asks afresh: the guard may have been stopped since it last polled."""
+        if self._agent is None:
+            return False
+        events = dict(self._poll.poll(0)).get(self._agent.fileno(), 0)
+        return not events & select.POLLHUP
+
     def _accept(self) -> None:
         connection, _ = self._listener.accept()
         connection.setblocking(False)
         pid, uid = peer_of(connection)
         if uid != os.geteuid():
             connection.close()
-        elif self._agent and self._agent_process and _is_alive(self._agent_process):
+        elif self._is_connected() and self._agent_process and _is_alive(self._agent_process):
             self._send(connection, HEADER.pack(0, BUSY, 0, self._agent_process[0]))
             connection.close()
         else:
@@ -265,10 +269,12 @@ class Server:
     def _obey(self, agent: socket.socket) -> None:
         try:
             message = agent.recv(MESSAGE_LIMIT_BYTES)
-            serial, kind, deadline, pid = HEADER.unpack_from(message)
-        except (OSError, struct.error):
-            self._drop_agent()
+        except OSError:
+            message = b""
+        if len(message) < HEADER.size or not self._is_connected():
+            self._drop_agent()  # what a departed agent asked for no longer counts
             return
+        serial, kind, deadline, pid = HEADER.unpack_from(message)
         if kind == ARM:
             self._fence.arm(deadline, pid, message[HEADER.size :])
         elif kind == DISARM:
