@@ -14,8 +14,8 @@ from lab.judge.writes import final_read, lost_writes, writes_that_ended
 class Figures:
     """None where a figure does not apply.
 
-    `fault_at` and `last_renewal` are instants on the history's clock; other times are durations
-    in seconds.
+    `fault_at`, `last_renewal` and `outage_began` are instants on the history's clock; other
+    times are durations in seconds.
     """
 
     old_leader: str | None
@@ -31,6 +31,7 @@ class Figures:
     demote_from_renewal: float | None
     no_primary: float | None
     outage: float | None
+    outage_began: float | None
     overlap: float
     thaw_to_stop: float | None
     acknowledged: int
@@ -94,6 +95,7 @@ def measure(history: History) -> Figures:
     divergence = history.of("divergence")[-1] if history.of("divergence") else {}
     demotions = _demotions(writers, window)
     first_write = _first_write(history, lead.new_leader, window)
+    outage_began, outage_ended = _outage(history, window) or (None, None)
     return Figures(
         old_leader=lead.old_leader,
         new_leader=lead.new_leader,
@@ -107,7 +109,8 @@ def measure(history: History) -> Figures:
         demote=_between(fault_at, lead.demoted_at),
         demote_from_renewal=_between(lead.last_renewal, lead.demoted_at),
         no_primary=_no_primary(writers, window) if demotions or lead.changes else None,
-        outage=_outage(history, window),
+        outage=_between(outage_began, outage_ended),
+        outage_began=outage_began,
         overlap=writers.overlap_s(),
         thaw_to_stop=writers.thaw_to_stop_s(),
         acknowledged=outcomes["acknowledged"],
@@ -189,15 +192,15 @@ def _first_commit(
     return None
 
 
-def _longest_gap(moments: Iterable[float], window: Window) -> float:
+def _longest_gap(moments: Iterable[float], window: Window) -> tuple[float, float]:
     """A gap that is open at the window's start counts whole; at its stop, up to there."""
     ordered = sorted(moments)
     opening = max((moment for moment in ordered if moment <= window.start), default=window.start)
     inside = (moment for moment in ordered if window.start < moment < window.stop)
-    return max(later - earlier for earlier, later in pairwise([opening, *inside, window.stop]))
+    return max(pairwise([opening, *inside, window.stop]), key=lambda gap: gap[1] - gap[0])
 
 
-def _outage(history: History, window: Window) -> float | None:
+def _outage(history: History, window: Window) -> tuple[float, float] | None:
     outside = [write for write in history.of("write") if not _is_inside(write)]
     if not outside:
         return None
@@ -206,14 +209,15 @@ def _outage(history: History, window: Window) -> float | None:
 
 def _no_primary(writers: Writers, window: Window) -> float | None:
     ends = [probe["end"] for probes in writers.accepted.values() for probe in probes]
-    return _longest_gap(ends, window) if ends else None
+    return _between(*_longest_gap(ends, window)) if ends else None
 
 
 def _demotions(writers: Writers, window: Window) -> int:
+    under_way = [writers.stint_at(node, window.start) for node in writers.accepted]
     return sum(
         writers.has_ended(stint, window.stop)
         for stint in writers.stints
-        if stint.last_sent >= window.start or stint is writers.stint_at(stint.node, window.start)
+        if stint.last_sent >= window.start or stint in under_way
     )
 
 

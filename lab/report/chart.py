@@ -65,11 +65,10 @@ def _draw_bar(picture: Picture, scale: _Scale, bar: Bar, y: float) -> None:
         return
     colour = _COLOURS.get(bar.agent, "purple")
     least, most = scale.x(bar.outage.least), scale.x(bar.outage.most)
-    target = scale.x(bar.target_s) if bar.target_s else LEFT
     if bar.target_s:
-        picture.box(target - 1, y - 8, 2, 16, "green")
+        picture.box(scale.x(bar.target_s) - 1, y - 8, 2, 16, "green")
     picture.box(least, y - 1.5, most - least, 3, colour)
     picture.box(scale.x(bar.outage.median) - 4.5, y - 4.5, 9, 9, colour, radius=4.5)
-    picture.label(max(most, target) + 10, y + 4, quantity(bar.outage.median, "s"))
+    picture.label(WIDTH - 18, y + 4, quantity(bar.outage.median, "s"), anchor="end", bold=True)
     if bar.unsafe:
         picture.label(least - 10, y + 4, "unsafe", "red", anchor="end", bold=True)

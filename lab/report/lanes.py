@@ -12,7 +12,7 @@ from lab.report.markup import CHARACTER_WIDTH, Picture
 from lab.report.runs import Run, quantity
 
 WIDTH, LEFT, RIGHT, TOP = 900, 118, 880, 58
-NODE_HEIGHT, OTHER_HEIGHT, GAP = 74, 26, 5
+NODE_HEIGHT, OTHER_HEIGHT, CLIENTS_HEIGHT, GAP = 74, 26, 42, 5
 
 # Role: (colour of the bar, colour of its label, label).
 _ROLES = {
@@ -58,7 +58,9 @@ class _Lanes:
         self.bottom = (
             TOP
             + len(self.nodes) * (NODE_HEIGHT + GAP)
-            + (len(self.others) + 1) * (OTHER_HEIGHT + GAP)
+            + len(self.others) * (OTHER_HEIGHT + GAP)
+            + CLIENTS_HEIGHT
+            + GAP
         )
         self.title = f"{run.field('experiment')} ({run.setup})"
         self.picture = Picture(self.title, WIDTH, self.bottom + 72)
@@ -79,8 +81,7 @@ class _Lanes:
             self._band(other, y, OTHER_HEIGHT)
             self._faults(other, y + 2)
             y += OTHER_HEIGHT + GAP
-        self._band("no node took it", y, OTHER_HEIGHT, bold=False)
-        self._writes(None, y + OTHER_HEIGHT / 2)
+        self._clients(y)
         self._overlaps(tops)
         self._axis()
         self._legend()
@@ -103,9 +104,9 @@ class _Lanes:
         self.picture.label(RIGHT, 24, safety.upper(), colour, anchor="end", bold=True)
         self.picture.label(16, 43, " · ".join(facts), "muted")
 
-    def _band(self, name: str, y: float, height: float, bold: bool = True) -> None:
+    def _band(self, name: str, y: float, height: float) -> None:
         self.picture.box(10, y, WIDTH - 20, height, "band", radius=4)
-        self.picture.label(16, y + 17, name[:15], "ink" if bold else "muted", bold=bold)
+        self.picture.label(16, y + 17, name[:15], bold=True)
 
     def _bar(self, start: float, end: float, y: float, height: float, colour: str) -> float:
         """Draw a period, unless it is out of the picture; returns its width."""
@@ -134,6 +135,16 @@ class _Lanes:
         for x in sorted({round(self.x(t)) for t in renewals if self.start <= t <= self.end}):
             self.picture.box(x - 1, y + 44, 2, 9, "purple")
         self._writes(node, y + 63)
+
+    def _clients(self, y: float) -> None:
+        self._band("clients", y, CLIENTS_HEIGHT)
+        self.picture.label(LEFT - 8, y + 35, "unserved", "muted", anchor="end")
+        self._writes(None, y + 31)
+        began, outage = self.run.figures.outage_began, self.run.figures.outage
+        if began is not None and outage is not None:
+            middle = self.x(began) + self._bar(began, began + outage, y + 19, 2, "ink") / 2
+            words = f"outage {quantity(outage, 's')}"
+            self.picture.label(min(middle, RIGHT - 40), y + 14, words, anchor="middle", bold=True)
 
     def _periods(self, changes: list[Event]) -> Iterator[tuple[Event, float]]:
         return zip(changes, [*(change["t"] for change in changes[1:]), self.end], strict=False)

@@ -53,6 +53,8 @@ def _page_name(run: Run) -> str:
 
 
 def _write_page(name: str, runs: list[Run], runs_dir: Path, results_dir: Path) -> Path:
+    for old_picture in (results_dir / name).glob("*.svg"):
+        old_picture.unlink()
     by_profile: dict[str, list[Run]] = defaultdict(list)
     for run in runs:
         by_profile[run.field("profile")].append(run)
