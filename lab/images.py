@@ -219,7 +219,7 @@ def _bootstrap_debian(client: DockerClient) -> None:
                 f"Cannot pull {_DEBIAN}: load it with `docker load`, or install mmdebstrap "
                 "so that the lab can make it from Debian's packages."
             )
-        install = "apt-get install --yes --no-install-recommends mmdebstrap debian-archive-keyring"
+        install = "apt-get install --yes mmdebstrap debian-archive-keyring"
         _run("sh", "-c", f"apt-get update; {install}")
     with tempfile.TemporaryDirectory() as folder:
         archive = f"{folder}/debian.tar"
