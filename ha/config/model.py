@@ -169,3 +169,16 @@ class Config:
     watchdog: WatchdogConfig = WatchdogConfig()
     log: LogConfig = LogConfig()
     notes: tuple[str, ...] = ()  # values that were adjusted, ignored or easily misread
+    unsupported: tuple[str, ...] = ()  # keys of `/config` with which the agent must not start
+
+
+@dataclass(frozen=True, slots=True)
+class ClientConfig:
+    """What a command needs to find a cluster and call its members."""
+
+    scope: str
+    prefix: str
+    etcd: EtcdConfig
+    ctl: CtlConfig = CtlConfig()
+    name: str | None = None
+    rest: RestConfig | None = None
