@@ -78,12 +78,18 @@ def _syntax_problem(error: yaml.MarkedYAMLError, source: str) -> str:
     problem = error.problem or ""
     if "'\\t'" in problem:
         cause = "a tab, where YAML allows only spaces"
+    elif "cannot start any token" in problem:
+        cause = "something starts with a backtick, @ or %; quote it, or remove a Markdown fence"
     else:
         cause = re.sub(r"""(,? but (found|got))? ('.*'|".*")""", "", problem)
         cause = f"not valid YAML ({cause}); check the indentation, and quote values with symbols"
     line = error.problem_mark.line + 1 if error.problem_mark else 1
     if error.context_mark and error.context_mark.line + 1 < line:
         cause += f" (in what starts on line {error.context_mark.line + 1})"
+    buffer = error.problem_mark.buffer if error.problem_mark else None
+    before, found, _ = (buffer or "").partition("\u00a0")
+    if found:
+        cause += f"; line {len((before + found).splitlines())} has a non-breaking space"
     return f"{source}:{line}: {cause}"
 
 

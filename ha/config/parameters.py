@@ -45,13 +45,13 @@ _CLUSTER_WIDE: Mapping[str, tuple[str, Reader]] = {
     "wal_log_hints": ("on", _switch),
     "wal_keep_size": ("128MB", _wal_keep_size),
 }
-_DERIVED = {
+DERIVED = {
     "listen_addresses": "postgresql.listen",
     "port": "postgresql.listen",
     "cluster_name": "scope",
 }
 DEFAULTS = {name: default for name, (default, _) in _CLUSTER_WIDE.items()}
-COMMAND_LINE_PARAMETERS = (*_DERIVED, *(n for n in _CLUSTER_WIDE if n != "wal_keep_size"))
+COMMAND_LINE_PARAMETERS = (*DERIVED, *(n for n in _CLUSTER_WIDE if n != "wal_keep_size"))
 
 _OWNED = dict.fromkeys(
     ("primary_conninfo", "primary_slot_name", "standby_mode"), ignored("the agent sets it")
@@ -68,7 +68,7 @@ _TARGETS = tuple(
 )
 _NOT_PARAMETERS: Mapping[str, Reader] = {
     **_OWNED,
-    **{name: ignored(f"it comes from {source}") for name, source in _DERIVED.items()},
+    **{name: ignored(f"it comes from {source}") for name, source in DERIVED.items()},
     **dict.fromkeys(_STANDBY, ignored("it belongs under postgresql.recovery_conf")),
     **dict.fromkeys(_TARGETS, ignored("it belongs in a bootstrap method's recovery_conf")),
     **dict.fromkeys(

@@ -66,10 +66,6 @@ _ANYWHERE: Table = {
     "before_stop": values.command,
     "pg_ctl_timeout": values.integer(1),
     "rewind": refused("options for pg_rewind are not supported"),
-    **dict.fromkeys(
-        ("pg_hba_primary", "pg_hba_replica", "pg_ident_primary", "pg_ident_replica"),
-        refused("rules by role are not supported"),
-    ),
 }
 _NODE_ONLY: Table = {
     "listen": _listen,

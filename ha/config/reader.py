@@ -128,7 +128,7 @@ class Field:
 
     def _unknown(self, name: str, table: Table) -> None:
         child = self[name]
-        if child.value is None and "password" in table:
+        if child.value is None and any(key.endswith("password") for key in table):
             # In {password: a,b} or {password:a}, the stray key is a piece of the password.
             cause = "a key without a value; quote values with commas, and put a space after colons"
             Field(child.node, self.report, self.key).reject(cause)

@@ -22,7 +22,7 @@ OTHER_SYSTEMS: Mapping[str, str] = {
 def _key_part(field: Field) -> str:
     typed = values.identifier(field)
     if not typed.isprintable() or typed != typed.strip():
-        raise Invalid("must not have control characters, or spaces at either end")
+        raise Invalid("must not have control or invisible characters, or spaces at either end")
     return typed
 
 
