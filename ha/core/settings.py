@@ -31,6 +31,15 @@ class Settings:
     max_timelines_history: int = 0
     member_slots_ttl: float = 1800
 
+    @property
+    def synchronous(self) -> bool:
+        return self.sync_mode is not SyncMode.OFF
+
+    @property
+    def patience(self) -> float:
+        """How long a candidate waits for a better one."""
+        return self.peer_lease or 2
+
 
 @dataclass(frozen=True, slots=True)
 class Tags:

@@ -1,0 +1,300 @@
+"""What the core asks the outside to do.
+
+Each action ends in one `Done` event. At most one action runs in a lane; one without a lane never
+waits for another. An action with a reason is a decision, and is logged.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from ha.core.cluster import Member
+from ha.core.local import Memory, StandbyNames, Upstream
+from ha.core.messages import FailsafeCall, Heartbeat, Seal
+
+SERVER = "server"
+
+
+@dataclass(frozen=True, slots=True)
+class Action:
+    LANE: ClassVar[str | None] = None
+    MAX_BACKOFF: ClassVar[float] = 1.0
+
+    reason: str = field(default="", kw_only=True, compare=False)
+
+    @property
+    def lane(self) -> str | None:
+        return self.LANE
+
+
+@dataclass(frozen=True, slots=True)
+class Note(Action):
+    """Only says its reason."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel(Action):
+    """Ends the action in a lane early; that action still reports `Done`."""
+
+    target: str
+
+
+@dataclass(frozen=True, slots=True)
+class Exit(Action):
+    failed: bool = False
+
+
+# etcd
+
+
+@dataclass(frozen=True, slots=True)
+class Read(Action):
+    """Gives a `Cluster`."""
+
+    LANE = "read"
+    MAX_BACKOFF = 0.25
+
+
+@dataclass(frozen=True, slots=True)
+class Renew(Action):
+    """Keeps the lease alive, or gets a new one if there is none or it is gone. Gives `Granted`."""
+
+    LANE = "lease"
+    MAX_BACKOFF = 0.25
+    lease: int | None
+    ttl: float
+
+
+@dataclass(frozen=True, slots=True)
+class Revoke(Action):
+    LANE = "lease"
+    lease: int
+
+
+@dataclass(frozen=True, slots=True)
+class Leased:
+    value: object
+    lease: int
+
+
+@dataclass(frozen=True, slots=True)
+class Write(Action):
+    """One transaction; None deletes a key. Gives the `Cluster` after it, applied or not."""
+
+    LANE = "write"
+    MAX_BACKOFF = 0.25
+    expect: Mapping[str, int]
+    changes: Mapping[str, object]
+
+
+@dataclass(frozen=True, slots=True)
+class Publish(Write):
+    """A write that no election waits for, in a lane of its key."""
+
+    MAX_BACKOFF = 1.0
+
+    @property
+    def lane(self) -> str:
+        return "publish " + next(iter(self.changes))
+
+
+# The guard
+
+
+@dataclass(frozen=True, slots=True)
+class Arm(Action):
+    """Gives `Guarded`."""
+
+    LANE = "guard"
+    MAX_BACKOFF = 0.05
+    deadline: float
+    pid: int
+
+
+@dataclass(frozen=True, slots=True)
+class Disarm(Action):
+    """Gives `Guarded`."""
+
+    LANE = "guard"
+
+
+# Other members
+
+
+@dataclass(frozen=True, slots=True)
+class Call(Action):
+    name: str
+    api_url: str
+    timeout: float
+
+
+@dataclass(frozen=True, slots=True)
+class SendHeartbeat(Call):
+    """Succeeds if the member promised."""
+
+    heartbeat: Heartbeat
+
+
+@dataclass(frozen=True, slots=True)
+class Poll(Call):
+    """Gives a `Report`. Without a seal it has no side effect."""
+
+    MAX_BACKOFF = 0.25
+    seal: Seal | None
+
+    @property
+    def lane(self) -> str:
+        return f"{'seal' if self.seal else 'ask'} {self.name}"
+
+
+@dataclass(frozen=True, slots=True)
+class CallFailsafe(Call):
+    """Succeeds if the member accepted, and gives its position if it has one."""
+
+    MAX_BACKOFF = 0.05
+    call: FailsafeCall
+
+    @property
+    def lane(self) -> str:
+        return f"failsafe {self.name}"
+
+
+# PostgreSQL
+
+
+@dataclass(frozen=True, slots=True)
+class Look(Action):
+    """Gives a `Local`."""
+
+    LANE = "look"
+
+
+@dataclass(frozen=True, slots=True)
+class Remember(Action):
+    """Preceded, like a `Change`, by a new `Local` when it ends."""
+
+    LANE = "memory"
+    MAX_BACKOFF = 10.0
+    memory: Memory
+
+
+@dataclass(frozen=True, slots=True)
+class KeepSlots(Action):
+    """Creates these physical slots, and advances the idle ones that have a position."""
+
+    LANE = "slots"
+    MAX_BACKOFF = 10.0
+    slots: Mapping[str, int | None]
+    drop_others: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Prove(Action):
+    """Gives a flush position that was read after `names` came into force in every process."""
+
+    LANE = "prove"
+    names: StandbyNames
+
+
+@dataclass(frozen=True, slots=True)
+class Change(Action):
+    """Changes the server. However it ends, a `Local` from after it arrives before its `Done`."""
+
+    LANE = SERVER
+
+
+@dataclass(frozen=True, slots=True)
+class Initialize(Change):
+    """Leaves a cleanly stopped primary."""
+
+    MAX_BACKOFF = 30.0
+
+
+@dataclass(frozen=True, slots=True)
+class Clone(Change):
+    """Leaves a stopped standby that nobody has vouched for."""
+
+    MAX_BACKOFF = 30.0
+    source: Member
+
+
+@dataclass(frozen=True, slots=True)
+class MoveAside(Change):
+    MAX_BACKOFF = 30.0
+
+
+@dataclass(frozen=True, slots=True)
+class StartStandby(Change):
+    """Starts in recovery, with the upstream that the files name unless `detached`."""
+
+    detached: bool
+
+
+@dataclass(frozen=True, slots=True)
+class StartPrimary(Change):
+    """Arms the guard for the new postmaster before that runs, and reports `Guarded` then."""
+
+    deadline: float | None
+    names: StandbyNames | None
+
+
+@dataclass(frozen=True, slots=True)
+class Rejoin(Change):
+    """Compares a stopped server with the leader, rewinds it if allowed, and starts it attached.
+
+    A rewind withdraws `Memory.vouched` first.
+    """
+
+    MAX_BACKOFF = 5.0
+    leader: Member
+    upstream: Upstream
+    may_rewind: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Follow(Change):
+    """Attaches a running standby whose WAL is a prefix of the source's, or fails as diverged.
+
+    It leaves any other upstream first, and gives the source's position. A standby past the fork
+    must never attach: it would confirm positions whose WAL it does not hold.
+    """
+
+    source: Member
+    upstream: Upstream
+
+
+@dataclass(frozen=True, slots=True)
+class Detach(Change):
+    """Cuts a standby from every source of WAL, durably, and frees its replay."""
+
+    MAX_BACKOFF = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class PrePromote(Change):
+    """Runs the user's `pre_promote` command."""
+
+
+@dataclass(frozen=True, slots=True)
+class Promote(Change):
+    names: StandbyNames | None
+
+
+@dataclass(frozen=True, slots=True)
+class SetNames(Change):
+    names: StandbyNames | None
+
+
+@dataclass(frozen=True, slots=True)
+class Reload(Change):
+    """Brings the files up to date, keeping the upstream and the standby names."""
+
+    MAX_BACKOFF = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class Stop(Change):
+    """A fast shutdown that turns immediate after `grace`. `planned` checkpoints beforehand."""
+
+    grace: float
+    planned: bool = False

@@ -1,0 +1,127 @@
+"""What one linearizable read of etcd says about the cluster."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ha.core.settings import Tags
+
+LEADER = "leader"
+SYNC = "sync"
+INITIALIZE = "initialize"
+CONFIG = "config"
+STATUS = "status"
+HISTORY = "history"
+FAILOVER = "failover"
+FAILSAFE = "failsafe"
+MEMBERS = "members/"
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    name: str
+    api_url: str
+    conn_url: str
+    state: str = "stopped"
+    role: str = "uninitialized"
+    timeline: int = 0
+    replication_state: str | None = None
+    is_ha: bool = False  # understands heartbeats and seals, unlike Patroni
+    vouched: bool = True  # has caught up since its data directory was last replaced
+    tags: Tags = field(default_factory=Tags)
+    details: Mapping[str, Any] = field(default_factory=dict)  # published, never decided on
+    position: int | None = None
+    received: int | None = None
+    replayed: int | None = None
+
+    @property
+    def running(self) -> bool:
+        return self.state == "running"
+
+
+@dataclass(frozen=True, slots=True)
+class Sync:
+    """Any `quorum + 1` voters together hold every commit that `leader` acknowledged."""
+
+    leader: str  # empty when the value is damaged: then nobody can be proven safe
+    voters: frozenset[str] = frozenset()
+    quorum: int = 0
+    peer_lease: float = 0
+
+    @property
+    def copies(self) -> int:
+        """How many voters each commit waits for, and how many promises the peer lease needs."""
+        return len(self.voters) - self.quorum
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    position: int = 0
+    slots: Mapping[str, int] = field(default_factory=dict)
+    retain_slots: frozenset[str] = frozenset()
+    released_by: str | None = None  # set by a handover, removed by the next leader
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """An operator's switchover (it names the leader) or failover (it does not)."""
+
+    leader: str | None = None
+    candidate: str | None = None
+    scheduled_at: float | None = None  # seconds since the epoch
+
+
+@dataclass(frozen=True, slots=True)
+class Fork:
+    """The end of one timeline."""
+
+    timeline: int
+    position: int
+    reason: str
+    time: str | None = None
+    new_leader: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Cluster:
+    revision: int = 0
+    revisions: Mapping[str, int] = field(default_factory=dict)  # of each key that exists
+    leases: Mapping[str, int] = field(default_factory=dict)
+    leader: str | None = None
+    system_id: str | None = None  # empty while a node bootstraps
+    sync: Sync | None = None
+    members: Mapping[str, Member] = field(default_factory=dict)
+    status: Status = Status()
+    request: Request | None = None
+    failsafe: Mapping[str, str] | None = None
+    history: tuple[Fork, ...] = ()
+    config: Mapping[str, Any] | None = None
+    damaged: tuple[str, ...] = ()  # one sentence for each value that could not be read
+
+    def revision_of(self, key: str) -> int:
+        return self.revisions.get(key, 0)
+
+    def unchanged(self, *keys: str) -> dict[str, int]:
+        return {key: self.revisions.get(key, 0) for key in keys}
+
+    @property
+    def basis(self) -> dict[str, int]:
+        """What an election rests on. Every acquisition rewrites all three keys.
+
+        `/initialize` is among them so that a leader key that came and went is noticed even
+        without synchronous mode.
+        """
+        return self.unchanged(LEADER, SYNC, INITIALIZE)
+
+    @property
+    def epoch(self) -> int:
+        """Only falls when etcd has lost data."""
+        return max(self.revision_of(SYNC), self.revision_of(INITIALIZE))
+
+    @property
+    def timeline(self) -> int:
+        return self.history[-1].timeline + 1 if self.history else 0
+
+    @property
+    def handed_over(self) -> bool:
+        return self.leader is None and self.status.released_by is not None

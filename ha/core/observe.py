@@ -1,0 +1,232 @@
+"""Folds one event into the state. It starts nothing; `decide` does that."""
+
+from dataclasses import replace
+
+from ha.core import failsafe, permit, promises, slots, standbys
+from ha.core.actions import (
+    Action,
+    Arm,
+    CallFailsafe,
+    Disarm,
+    Follow,
+    MoveAside,
+    Poll,
+    PrePromote,
+    Prove,
+    Rejoin,
+    Revoke,
+    SendHeartbeat,
+    SetNames,
+    Write,
+)
+from ha.core.cluster import FAILSAFE, LEADER, SYNC, Cluster
+from ha.core.events import Damage, Done, Event, Failed, Granted, Guarded, Node, Signal
+from ha.core.local import Data, Local, Role
+from ha.core.messages import Report
+from ha.core.state import NEVER, Ending, FailsafePromise, Lease, State, Tenure
+
+FIRST_BACKOFF = 0.02
+
+
+def begin(node: Node, local: Local, guard: Guarded, now: float) -> State:
+    """A new agent assumes that it has just given every promise that it could have given."""
+    state = State(
+        node=node,
+        local=local,
+        guard=guard,
+        started=now,
+        promised_at=now,
+        adopting_since=now if local.role is Role.PRIMARY else None,
+        failsafe_promise=FailsafePromise(now, now + node.settings.ttl),
+    )
+    if guard.deadline is not None and not guard.fired and local.pid is not None:
+        state.tenure = Tenure(now, inherited=guard.deadline, prepared=True, promoting=True)
+        state.adopting_since = None
+        _saw_local(state, local, now)
+    return state
+
+
+def observe(state: State, event: Event, now: float) -> None:
+    permit.note_lapse(state, now)
+    match event:
+        case Done():
+            _finished(state, event, now)
+        case Local():
+            _saw_local(state, event, now)
+        case Guarded():
+            state.guard = event
+        case Node():
+            _reconfigured(state, event, now)
+        case Signal.CHANGED:
+            state.changed_at = now
+        case Signal.SHUT_DOWN:
+            state.stopping = True
+        case Signal.RESTART:
+            state.restarting, state.start_wanted = state.local.pid, True
+        case Signal.REINITIALIZE if state.tenure is None:
+            state.damage, state.start_wanted = Damage.BEYOND_REPAIR, True
+
+
+def _reconfigured(state: State, node: Node, now: float) -> None:
+    if state.settings.pause and not node.settings.pause and state.local.role is Role.PRIMARY:
+        state.adopting_since = now
+    promise = state.failsafe_promise
+    if promise and promise.call is None:
+        promise.until = max(promise.until, promise.since + node.settings.ttl)
+    state.node = node
+
+
+def _finished(state: State, done: Done, now: float) -> None:
+    action, result, tenure = done.action, done.result, state.tenure
+    failed = result if isinstance(result, Failed) else None
+    _free_lane(state, action, failed, now)
+    match result:
+        case Cluster():
+            _saw_cluster(state, result, done.began, now)
+        case Local():
+            _saw_local(state, result, now)
+        case Guarded():
+            state.guard = result
+        case Granted():
+            _granted(state, Lease(result.lease, result.ttl, done.began, now))
+        case Failed(damage=Damage()):
+            if state.election is None and state.damage is not Damage.BEYOND_REPAIR:
+                state.damage = result.damage
+    match action:
+        case SendHeartbeat() if tenure and not failed and done.began >= tenure.since:
+            tenure.promises[action.name] = max(tenure.promises.get(action.name, NEVER), done.began)
+        case Poll() if state.election and done.began >= state.election.began:
+            state.election.reports[action.name] = result if isinstance(result, Report) else None
+        case CallFailsafe():
+            failsafe.note_answer(state, action, done)
+        case Arm() | Disarm() if failed:
+            state.guard = None
+        case Write() if failed:
+            state.lease_doubted = True
+        case Revoke():
+            state.lease = None
+        case Prove() if tenure and isinstance(result, int) and done.began >= tenure.names_since:
+            tenure.proof = action.names, result
+        case SetNames() if tenure:
+            tenure.proof, tenure.names_since = None, now
+        case PrePromote() if tenure:
+            tenure.prepared = not failed
+            if failed and not tenure.ending:
+                tenure.ending = Ending("pre_promote failed", hand_over=True, stand_back=True)
+        case Follow():
+            state.followed_at = now
+            if isinstance(result, int) and action.source.name == state.view.leader:
+                state.catch_up_to = result
+        case Rejoin() if not failed:
+            state.damage, state.followed_at = None, now
+        case MoveAside() if not failed:
+            state.damage = None
+
+
+def _free_lane(state: State, action: Action, failed: Failed | None, now: float) -> None:
+    lane = action.lane
+    if lane is None:
+        return
+    state.running.pop(lane, None)
+    state.cancelled.discard(lane)
+    _, delay = state.backoff.pop((lane, type(action)), (now, FIRST_BACKOFF / 2))
+    if failed and not failed.cancelled and not failed.damage:
+        delay = min(2 * delay, action.MAX_BACKOFF)
+        state.backoff[lane, type(action)] = now + delay, delay
+
+
+def _granted(state: State, lease: Lease) -> None:
+    tenure = state.tenure
+    if tenure and (state.lease is None or state.lease.id != lease.id):
+        until = permit.safe_until(lease.sent, lease.ttl)
+        tenure.key_until = min(tenure.key_until, until)
+        tenure.inherited = min(tenure.inherited, until)
+    state.lease = lease
+
+
+def _saw_local(state: State, local: Local, now: float) -> None:
+    before, tenure = state.local, state.tenure
+    if local.at < before.at:
+        return
+    state.local = local
+    if local.pid != before.pid:
+        state.catch_up_to = state.restarting = state.adopting_since = None
+    if local.ready and state.restarting is None and not state.damage:
+        state.start_wanted = False
+    if local.data is Data.EMPTY:
+        state.damage = None
+    if tenure is None:
+        return
+    if local.pid != before.pid or local.names_in_force != before.names_in_force:
+        tenure.proof, tenure.names_since = None, now
+    if local.pid is not None and local.pid != before.pid:
+        tenure.served = False
+    standbys.track_progress(state, tenure)
+    if local.role is Role.PRIMARY and local.answering and not local.stuck:
+        claim = tenure.claim
+        if claim and claim.takeover:
+            phases = {"acquire": tenure.since - claim.sent, "promote": now - tenure.since}
+            state.takeover = replace(claim.takeover, phases={**claim.takeover.phases, **phases})
+            claim.takeover = None
+        tenure.served, tenure.promoting, tenure.unwell_since = True, True, None
+        tenure.last_position = local.position or 0
+    elif tenure.unwell_since is None:
+        tenure.unwell_since = local.at if local.pid == before.pid else now
+
+
+def _saw_cluster(state: State, view: Cluster, sent: float, now: float) -> None:
+    before = state.view
+    if not state.supersedes(view, sent):
+        return
+    if not state.has_view:
+        promises.resume_seal(state, view, now)
+    state.view, state.has_view = view, True
+    state.view_sent, state.view_received = max(sent, state.view_sent), now
+    _learn_members(state)
+    slots.note_members(state, now)
+    promises.review_promises(state, sent)
+    if view.leader != state.name:
+        state.ended = None
+    if view.leader not in (None, state.name):
+        state.stand_back_until = NEVER
+    elif state.damage is Damage.DIVERGED:
+        state.damage = None  # from a leader that is gone
+    _settle_claim(state, now)
+
+    tenure, lease = state.tenure, state.lease
+    if tenure and view.revision_of(SYNC) != before.revision_of(SYNC):
+        tenure.unconfirmed.clear()
+    if tenure and view.revision_of(FAILSAFE) != before.revision_of(FAILSAFE):
+        tenure.failsafe_sent.clear()
+    if lease is None or sent < lease.confirmed:
+        return
+    ours = view.leader == state.name and view.leases.get(LEADER) == lease.id
+    if tenure and ours:
+        tenure.key_until = max(tenure.key_until, permit.safe_until(lease.sent, lease.ttl))
+    since = state.renewing_since
+    if since is not None and lease.sent >= since and (ours or tenure is None):
+        state.renewing_since = None
+
+
+def _learn_members(state: State) -> None:
+    """Keeps a vanished member only while the cluster's keys may still refer to it."""
+    view = state.view
+    if view.leader is not None:
+        named = {view.leader, *(view.sync.voters if view.sync else ()), *(view.failsafe or ())}
+        state.known = {name: member for name, member in state.known.items() if name in named}
+    state.known.update(view.members)
+
+
+def _settle_claim(state: State, now: float) -> None:
+    claim, view = state.claim, state.view
+    if claim is None or view.basis == claim.basis:
+        return
+    state.claim = None
+    written = view.revision_of(LEADER) != claim.basis[LEADER]
+    if written and view.leader == state.name and view.leases.get(LEADER) == claim.lease.id:
+        until = permit.safe_until(claim.lease.sent, claim.lease.ttl)
+        state.tenure = Tenure(now, claim, key_until=until)
+        state.election = state.ended = state.adopting_since = state.failsafe_promise = None
+        state.launched_at = NEVER
+        _saw_local(state, state.local, now)
+        state.tenure.unwell_since = None if state.tenure.served else now

@@ -1,0 +1,122 @@
+"""The leader's opinion of its standbys: which should vote, and which could succeed it."""
+
+from ha.core.cluster import Sync
+from ha.core.local import NO_WAIT, Role, StandbyNames
+from ha.core.settings import Settings, SyncMode
+from ha.core.state import State, Tenure
+from ha.core.turn import Turn
+
+
+def names_for(settings: Settings, names: frozenset[str], at_least: int = 0) -> StandbyNames:
+    count = settings.sync_node_count
+    if not settings.sync_strict:
+        count = min(count, len(names))
+    any_of = settings.sync_mode is SyncMode.QUORUM
+    count = max(count, at_least, 0 if any_of else len(names))
+    if not names:
+        return StandbyNames(count=1) if count else NO_WAIT
+    return StandbyNames(names, count, any_of)
+
+
+def track_progress(state: State, tenure: Tenure) -> None:
+    """Notes since when each standby has been absent, or behind without moving.
+
+    Nothing counts while the local server is unwell: it would evict its healthy successors.
+    """
+    local = state.local
+    if local.role is not Role.PRIMARY or not local.answering or local.stuck:
+        tenure.behind_since.clear()
+        return
+    listed = state.view.sync.voters if state.view.sync else frozenset()
+    behind_since = {}
+    for name in local.senders.keys() | listed | local.names_in_force.names:
+        sender = local.senders.get(name)
+        moved = sender is not None and sender.flushed > tenure.flushed.get(name, sender.flushed)
+        if sender is None or not (moved or sender.flushed >= (local.position or 0)):
+            behind_since[name] = tenure.behind_since.get(name, local.at)
+    tenure.behind_since = behind_since
+    tenure.flushed = {name: sender.flushed for name, sender in local.senders.items()}
+
+
+def streams_here(state: State, name: str) -> bool:
+    """Both ends agree that the standby holds this leader's history and nothing else."""
+    sender, member = state.local.senders.get(name), state.view.members.get(name)
+    return (
+        sender is not None
+        and sender.streaming
+        and member is not None
+        and member.running
+        and member.vouched
+        and member.timeline == state.local.timeline
+    )
+
+
+def _gone(state: State, tenure: Tenure, name: str) -> bool:
+    patience = state.settings.peer_lease or state.settings.retry_timeout
+    if state.local.at >= tenure.behind_since.get(name, state.local.at) + patience:
+        return True
+    member = state.view.members.get(name)
+    return name not in state.local.senders and (member is None or not member.running)
+
+
+def _agent_silent(state: State, tenure: Tenure, name: str, now: float) -> bool:
+    """Such a standby confirms commits, but could not be sealed."""
+    member, lease = state.known.get(name), state.settings.peer_lease
+    if not lease or member is None or not member.is_ha:
+        return False
+    return now >= tenure.promises.get(name, tenure.since) + lease
+
+
+def wanted_names(turn: Turn, tenure: Tenure, sync: Sync) -> StandbyNames:
+    state = turn.state
+    settings, local = state.settings, state.local
+    count = settings.sync_node_count
+    asked_for = state.view.request.candidate if state.view.request else None
+
+    def allowed(name: str) -> bool:
+        member = state.known.get(name)
+        tagged_out = member is None or (member.tags.sync_priority <= 0 and name != asked_for)
+        return not tagged_out and not _gone(state, tenure, name)
+
+    streaming = {name for name in local.senders if streams_here(state, name)}
+    chosen = set(filter(allowed, streaming | sync.voters))
+    if len(chosen) < count:  # just after a promotion, the standbys are still on their way
+        chosen.update(filter(allowed, local.names_in_force.names))
+    answering = {name for name in chosen if not _agent_silent(state, tenure, name, turn.now)}
+    if len(answering) >= count:
+        chosen = answering
+
+    if settings.sync_mode is SyncMode.PRIORITY:
+        furthest = max(tenure.flushed.values(), default=0)
+
+        def merit(name: str) -> tuple[object, ...]:
+            tags, lag = state.known[name].tags, furthest - tenure.flushed.get(name, 0)
+            close = not 0 < settings.maximum_lag_on_syncnode < lag
+            incumbent = name in sync.voters, name in local.names_in_force.names
+            may_lead = tags.failover_priority > 0
+            return name == asked_for, close, may_lead, tags.sync_priority, incumbent, name
+
+        chosen = set(sorted(chosen, key=merit, reverse=True)[:count])
+    if settings.sync_strict:
+        chosen.update(sorted(sync.voters - chosen)[: max(0, count - len(chosen))])
+    return names_for(settings, frozenset(chosen))
+
+
+def successors(state: State, tenure: Tenure, now: float) -> set[str]:
+    """The members that could win an election if this leader left now."""
+    alive = {
+        name: member
+        for name, member in state.view.members.items()
+        if name != state.name and member.running and not _agent_silent(state, tenure, name, now)
+    }
+    fit = {name for name, member in alive.items() if member.tags.failover_priority > 0}
+    if state.sync:
+        voters = state.sync.voters & alive.keys()
+        return fit & voters if len(voters) > state.sync.quorum else set()
+    oldest = tenure.last_position - state.settings.maximum_lag_on_failover
+    return {
+        name
+        for name in fit
+        if alive[name].timeline >= state.view.timeline
+        and max(tenure.flushed.get(name, 0), alive[name].position or 0) >= oldest
+    }

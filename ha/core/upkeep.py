@@ -1,0 +1,142 @@
+"""What every node does all the time: renew its lease, read etcd, publish and remember."""
+
+from dataclasses import replace
+
+from ha.core.actions import (
+    SERVER,
+    Clone,
+    Initialize,
+    Leased,
+    Look,
+    Publish,
+    Read,
+    Reload,
+    Remember,
+    Renew,
+    Stop,
+)
+from ha.core.cluster import MEMBERS, Member
+from ha.core.local import Data, Memory, Role
+from ha.core.settings import Settings
+from ha.core.state import NEVER, State
+from ha.core.turn import Turn
+
+
+def renewal_interval(settings: Settings) -> float:
+    """Leaves time for `retry_timeout` and a failsafe round before the lease runs out."""
+    return min(settings.loop_wait, settings.ttl / 3)
+
+
+def keep_lease(turn: Turn) -> None:
+    """A renewal is a keep-alive and then a read; `renewing_since` spans both."""
+    state = turn.state
+    lease, ttl = state.lease, state.settings.ttl
+    if lease is not None and lease.ttl != ttl:
+        lease = None
+    due = lease is None or turn.reached(lease.sent + renewal_interval(state.settings))
+    if (due or state.lease_doubted) and turn.do(Renew(lease.id if lease else None, ttl)):
+        state.lease_doubted = False
+        if state.renewing_since is None:
+            state.renewing_since = turn.now
+    if state.renewing_since is not None:
+        turn.reached(state.renewing_since + state.settings.retry_timeout)
+
+
+def keep_view(turn: Turn) -> None:
+    state = turn.state
+    wanted_from = max(
+        state.changed_at,
+        state.lease.confirmed if state.lease else NEVER,
+        state.sealed.at if state.sealed else NEVER,
+    )
+    if not state.has_view or state.view_sent < wanted_from:
+        turn.do(Read())
+
+
+def keep_looking(turn: Turn) -> None:
+    if turn.idle("look") and turn.reached(turn.state.local.at + turn.look_every):
+        turn.do(Look())
+
+
+def keep_files(turn: Turn) -> None:
+    state = turn.state
+    if state.local.stale_files and state.local.pid is not None and state.has_view:
+        turn.do(Reload())
+
+
+def activity(state: State) -> str:
+    """The member's state, in Patroni's words."""
+    local, running = state.local, state.running.get(SERVER)
+    if isinstance(running, Initialize):
+        return "initializing new cluster"
+    if isinstance(running, Clone):
+        return "creating replica"
+    if local.pid is None:
+        return "stopped"
+    if isinstance(running, Stop):
+        return "restarting" if state.restarting else "stopping"
+    return "running" if local.ready else "starting"
+
+
+def as_member(state: State) -> Member:
+    node, local = state.node, state.local
+    role = "primary" if local.role is Role.PRIMARY else "replica"
+    if local.data is not Data.READY:
+        role = "uninitialized"
+    elif local.was_primary:
+        role = "primary" if state.tenure else "demoted"
+    replication = "streaming" if local.streaming else None
+    return Member(
+        name=node.name,
+        api_url=node.api_url,
+        conn_url=node.conn_url,
+        state=activity(state),
+        role=role,
+        timeline=local.timeline,
+        replication_state="in archive recovery" if local.restoring else replication,
+        is_ha=True,
+        vouched=local.memory.vouched,
+        tags=node.tags,
+        details={**node.details, **local.details},
+        position=local.position,
+        received=local.received,
+        replayed=local.replayed,
+    )
+
+
+def publish_member(turn: Turn) -> None:
+    """At once when something changes, and once a `loop_wait` when only positions move."""
+    state = turn.state
+    key, lease = MEMBERS + state.name, state.lease
+    if lease is None or not state.has_view or not turn.idle("publish " + key):
+        return
+    member, seen = as_member(state), state.view.members.get(state.name)
+    if seen is not None and state.view.leases.get(key) == lease.id:
+        if seen == member:
+            return
+        moved = replace(
+            seen, position=member.position, received=member.received, replayed=member.replayed
+        )
+        if moved == member and not turn.reached(state.published_at + state.settings.loop_wait):
+            return
+    if turn.do(Publish(state.view.unchanged(key), {key: Leased(member, lease.id)})):
+        state.published_at = turn.now
+
+
+def keep_memory(turn: Turn) -> None:
+    """Only a node that leads, or streams under the leader, knows the cluster's present."""
+    state = turn.state
+    local, view = state.local, state.view
+    leading = state.tenure is not None and local.role is Role.PRIMARY
+    if view.leader is None or not turn.idle(SERVER) or not (leading or local.streaming):
+        return
+    target = state.catch_up_to
+    caught_up = target is not None and (local.position or 0) >= target
+    memory = Memory(
+        vouched=leading or local.memory.vouched or caught_up,
+        epoch=view.epoch,
+        members={name: member.api_url for name, member in state.known.items()},
+        takeover=state.takeover or local.memory.takeover,
+    )
+    if memory != local.memory:
+        turn.do(Remember(memory))
