@@ -1,0 +1,159 @@
+"""Moves a data directory out of the way, whole and startable, instead of deleting it."""
+
+import errno
+import logging
+import re
+import shutil
+from pathlib import Path
+
+from ha.config.model import PostgresConfig
+from ha.postgres.files import (
+    delete,
+    entries,
+    make_directory,
+    read_file,
+    sync,
+    sync_trees,
+    walk,
+)
+from ha.postgres.processes import require_stopped
+from ha.postgres.programs import PostgresError, reporting
+from ha.postgres.statedir import beside, mark, state_dir, unfinished, unmark
+
+log = logging.getLogger(__name__)
+
+KEPT = 2
+# Unfinished copies are counted apart, so that failing clones cannot push real data out.
+_PARTIAL = ".partial"
+_NAME = re.compile(r"[0-9]{6}-.*")
+
+
+def reserve_bytes(path: Path) -> int:
+    """The free space that nothing kept for the record may take from the database."""
+    return min(shutil.disk_usage(path).total // 10, 5 << 30)
+
+
+def linked_directories(data_dir: Path) -> list[Path]:
+    """The links to WAL and tablespaces that live elsewhere."""
+    links = [data_dir / "pg_wal", *entries(data_dir / "pg_tblspc")]
+    return [link for link in links if link.is_symlink() and link.is_dir()]
+
+
+def moved_aside(pg: PostgresConfig) -> list[Path]:
+    """In the order in which they give way: unfinished copies, then the oldest."""
+    found = [path for path in entries(state_dir(pg) / "aside") if _NAME.fullmatch(path.name)]
+    return sorted(found, key=lambda path: path.suffix != _PARTIAL)
+
+
+def move_aside(pg: PostgresConfig, reason: str) -> Path:
+    """Leaves the data directory empty and returns where its contents are now.
+
+    The directory itself stays, since it may be a mount point or the target of a link.
+    An interrupted move shows as INCOMPLETE, and the next call completes it.
+    """
+    require_stopped(pg)
+    with reporting(f"move {pg.data_dir} aside"):
+        before = unfinished(pg)
+        partial = before is not None and before.step in ("bootstrap", "clone")
+        name = (before and before.destination) or _next_name(pg, reason, partial)
+        home = state_dir(pg) / "aside" / name
+        make_directory(home.parent)
+        unlinked = before.outside if before else ()
+        moves = _plan(pg, home, unlinked)
+        for _, sources, destination in moves:
+            _require_room(sources, destination)
+        mark(pg, "move", unlinked, name)
+        for link, sources, destination in moves:
+            _move(sources, destination)
+            if link:
+                _point(link, destination)
+        unmark(pg)
+        alike = [path for path in moved_aside(pg) if (path.suffix == _PARTIAL) == partial]
+        for old in alike[: -1 if partial else -KEPT]:
+            discard(old)
+    return home / "data"
+
+
+def _next_name(pg: PostgresConfig, reason: str, partial: bool) -> str:
+    # Numbered, not dated: the order must survive a step of the clock.
+    number = max((int(path.name[:6]) for path in moved_aside(pg)), default=0) + 1
+    words = "-".join(re.findall("[a-z0-9]+", reason.lower()))[:60]
+    return f"{number:06}-{words}{_PARTIAL if partial else ''}"
+
+
+def _plan(
+    pg: PostgresConfig, home: Path, unlinked: tuple[Path, ...]
+) -> list[tuple[Path | None, list[Path], Path]]:
+    """Each step is a link to update, what to move, and where to. The data directory is last."""
+    major = (read_file(pg.data_dir / "PG_VERSION") or "").strip()
+    links = {link.resolve(): link for link in linked_directories(pg.data_dir)}
+    moves: list[tuple[Path | None, list[Path], Path]] = []
+    for directory in dict.fromkeys([*links, *(path.resolve() for path in unlinked)]):
+        inside = directory.is_relative_to(pg.data_dir.resolve())
+        if inside or home.name in directory.parts or not directory.exists():
+            continue
+        link = links.get(directory)
+        sources = [path for path in entries(directory) if path.name != "lost+found"]
+        if link and link.name != "pg_wal" and major:
+            # Servers of other major versions may keep their files in the same tablespace.
+            sources = [path for path in sources if path.name.startswith(f"PG_{major}_")]
+        label = re.sub(r"\W", "_", str(directory))
+        near = None if directory.is_mount() else beside(directory)
+        destination = near / home.name if near else home / label
+        if near:
+            moves.append((home / label, [], destination))  # so that `discard` finds it
+        moves.append((link, sources, destination))
+    own = [path for path in entries(pg.data_dir) if path.name != "lost+found"]
+    return [*moves, (None, own, home / "data")]
+
+
+def _require_room(sources: list[Path], destination: Path) -> None:
+    nearest = next(path for path in destination.parents if path.exists())
+    if not sources or sources[0].parent.stat().st_dev == nearest.stat().st_dev:
+        return
+    needed = sum(path.lstat().st_size for source in sources for path in walk(source))
+    if shutil.disk_usage(nearest).free < needed + reserve_bytes(nearest):
+        raise PostgresError(
+            f"cannot move {sources[0].parent} aside: it is a file system of its own, and "
+            f"{nearest} has no room for a copy of {needed >> 20} MB. Empty it by hand, or use "
+            "a subdirectory of the mount point"
+        )
+
+
+def _move(sources: list[Path], destination: Path) -> None:
+    make_directory(destination)
+    for source in sources:
+        target = destination / source.name
+        try:
+            source.rename(target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            if source.is_dir() and not source.is_symlink():
+                shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
+            else:
+                target.unlink(missing_ok=True)
+                shutil.copy2(source, target, follow_symlinks=False)
+            if not target.is_symlink():
+                sync_trees(target)
+            sync(destination)
+            delete(source)
+    sync(destination)
+    if sources:
+        sync(sources[0].parent)
+
+
+def _point(link: Path, target: Path) -> None:
+    make_directory(link.parent)
+    link.unlink(missing_ok=True)
+    link.symlink_to(target)
+    sync(link.parent)
+
+
+def discard(home: Path) -> None:
+    """Deletes one directory that was moved aside, with its parts on other disks."""
+    log.warning("deleting %s, which was moved aside earlier", home)
+    for part in entries(home):
+        if part.is_symlink() and part.readlink().name == home.name:
+            delete(part.readlink())
+    delete(home)

@@ -1,0 +1,87 @@
+"""Reads pg_control through pg_controldata."""
+
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ha.config.model import PostgresConfig
+from ha.postgres.lsn import parse_lsn
+from ha.postgres.programs import ENGLISH, PostgresError, environment, last_lines, program, reporting
+
+_TIMEOUT_S = 30
+# A standby must set these at least as high as its primary did.
+_MINIMUMS = {
+    "max_connections": "max_connections setting",
+    "max_worker_processes": "max_worker_processes setting",
+    "max_wal_senders": "max_wal_senders setting",
+    "max_prepared_transactions": "max_prepared_xacts setting",
+    "max_locks_per_transaction": "max_locks_per_xact setting",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Control:
+    system_id: str
+    state: str
+    checkpoint_lsn: int
+    checkpoint_timeline: int
+    recovery_lsn: int  # no page on disk of a standby is newer than this
+    recovery_timeline: int
+    segment_bytes: int
+    page_bytes: int
+    logs_hints: bool  # by wal_log_hints or by checksums
+    minimums: Mapping[str, int]
+
+    @property
+    def timeline(self) -> int:
+        return max(self.checkpoint_timeline, self.recovery_timeline)
+
+    @property
+    def clean(self) -> bool:
+        return self.state in ("shut down", "shut down in recovery")
+
+
+def read_control(pg: PostgresConfig) -> Control:
+    # A running server may be writing the file just then, which shows as a bad checksum.
+    for _ in range(3):
+        output = _controldata(pg)
+        if "WARNING" not in output:
+            break
+    else:
+        raise PostgresError(
+            f"pg_control in {pg.data_dir} is damaged, or of another major version than "
+            f"{program(pg, 'pg_controldata')}"
+        )
+    pairs = (line.partition(":") for line in output.splitlines())
+    values = {name: value.strip() for name, _, value in pairs}
+    return Control(
+        system_id=values["Database system identifier"],
+        state=values["Database cluster state"],
+        checkpoint_lsn=parse_lsn(values["Latest checkpoint location"]),
+        checkpoint_timeline=int(values["Latest checkpoint's TimeLineID"]),
+        recovery_lsn=parse_lsn(values["Minimum recovery ending location"]),
+        recovery_timeline=int(values["Min recovery ending loc's timeline"]),
+        segment_bytes=int(values["Bytes per WAL segment"]),
+        page_bytes=int(values["WAL block size"]),
+        logs_hints=values["wal_log_hints setting"] == "on"
+        or values["Data page checksum version"] != "0",
+        minimums={name: int(values[label]) for name, label in _MINIMUMS.items()},
+    )
+
+
+def _controldata(pg: PostgresConfig) -> str:
+    try:
+        with reporting("run pg_controldata (is postgresql.bin_dir right?)"):
+            return subprocess.check_output(
+                [program(pg, "pg_controldata"), "-D", pg.data_dir],
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.STDOUT,
+                env=environment(ENGLISH),
+                errors="replace",
+                timeout=_TIMEOUT_S,
+            )
+    except subprocess.TimeoutExpired:
+        raise PostgresError(f"pg_controldata took over {_TIMEOUT_S} s") from None
+    except subprocess.CalledProcessError as error:
+        told = last_lines(error.output.splitlines())
+        raise PostgresError(f"pg_controldata failed: {told}") from None

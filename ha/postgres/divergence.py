@@ -1,0 +1,159 @@
+"""Finds out whether this node holds WAL that the primary does not."""
+
+import asyncio
+from dataclasses import dataclass
+
+import psycopg
+from psycopg import pq
+
+from ha.config.model import PostgresConfig
+from ha.postgres.conninfo import Connection, connect
+from ha.postgres.lsn import Span, format_lsn, lineage, parse_history, parse_lsn, shared_past
+from ha.postgres.programs import PostgresError, readable
+from ha.postgres.wal import LocalWal, WalMissing
+
+_TIMEOUT_S = 10.0
+_SAMPLE_BYTES = 512
+_XLOG_DATA_HEADER_BYTES = 25
+_WAL_REMOVED = b"58P01"
+
+
+@dataclass(frozen=True, slots=True)
+class Divergence:
+    past: list[Span]  # this node's lineage
+    primary_timeline: int
+    lsn: int | None  # where the two part, if that can be known
+    obstacle: str = ""  # why pg_rewind would not find that place
+
+
+async def diverged(pg: PostgresConfig, conn_url: str) -> bool:
+    """Whether this stopped server cannot simply follow the primary at `conn_url`."""
+    wal = await asyncio.to_thread(LocalWal, pg)
+    try:
+        past = await wal.past()
+    except WalMissing:
+        return True
+    return await compare(wal, past, conn_url) is not None
+
+
+async def diverged_running(pg: PostgresConfig, conn_url: str, timeline: int, position: int) -> bool:
+    """The same for a running standby.
+
+    `position` is how far it has replayed. What it has received may end in half a record, past
+    the fork and harmless.
+    """
+    wal = await asyncio.to_thread(LocalWal, pg)
+    past = await asyncio.to_thread(wal.past_at, timeline, position)
+    return await compare(wal, past, conn_url) is not None
+
+
+async def compare(wal: LocalWal, past: list[Span], conn_url: str) -> Divergence | None:
+    theirs = await _primary_past(wal, conn_url)
+    timeline = theirs[-1].timeline
+    shared = shared_past(past, theirs)
+    if not shared:
+        return Divergence(past, timeline, None, "the two timeline histories have nothing in common")
+    common = shared[-1]
+    ours = past[len(shared) - 1]
+    # Histories cannot tell two promotions apart that took the same number at the same position,
+    # nor show a primary that lost WAL and wrote other WAL in its place. The bytes can.
+    opening, closing = _samples(common, wal.control.segment_bytes)
+    if await _differs(wal, past, conn_url, opening):
+        twice = f"two promotions both chose timeline {common.timeline}"
+        return Divergence(past, timeline, common.begin, twice)
+    ahead = common.timeline == timeline and ours.end > common.end
+    if ahead or await _differs(wal, past, conn_url, closing):
+        lacks = f"the primary lacks WAL that this node has on the same timeline {common.timeline}"
+        return Divergence(past, timeline, None, lacks)
+    if shared == past:
+        return None
+    same_number = past[-1].timeline == timeline
+    obstacle = f"two promotions both chose timeline {timeline}" if same_number else ""
+    return Divergence(past, timeline, common.end, obstacle)
+
+
+def _samples(span: Span, segment_bytes: int) -> tuple[Span | None, Span | None]:
+    """The first and last bytes of a span, each within one segment.
+
+    A promotion's first record holds the time, and every record a checksum and a link back.
+    """
+    segment_end = span.begin - span.begin % segment_bytes + segment_bytes
+    opening_end = min(span.begin + _SAMPLE_BYTES, span.end, segment_end)
+    closing_begin = max(span.end - _SAMPLE_BYTES, span.begin, span.end - span.end % segment_bytes)
+    return (
+        Span(span.timeline, span.begin, opening_end) if 0 < span.begin < opening_end else None,
+        Span(span.timeline, closing_begin, span.end) if closing_begin < span.end else None,
+    )
+
+
+async def _differs(wal: LocalWal, past: list[Span], conn_url: str, sample: Span | None) -> bool:
+    """False also where either side no longer has these bytes."""
+    if sample is None or wal.unstarted_copy:
+        return False
+    ours = await asyncio.to_thread(wal.read, past, sample.begin, sample.end)
+    if not ours:
+        return False
+    pg = wal.pg
+    async with connect(
+        pg, pg.replication, conn_url, timeout_s=_TIMEOUT_S, replication="true"
+    ) as connection:
+        theirs = await _stream(connection.pgconn, sample)
+    return theirs is not None and theirs != ours
+
+
+async def _primary_past(wal: LocalWal, conn_url: str) -> list[Span]:
+    pg = wal.pg
+    async with connect(
+        pg,
+        pg.replication,
+        conn_url,
+        timeout_s=_TIMEOUT_S,
+        replication="true",
+        target_session_attrs="primary",  # until it is promoted, its timeline is not settled
+    ) as connection:
+        system_id, timeline, position = (await _ask(connection, "IDENTIFY_SYSTEM"))[:3]
+        if system_id != wal.control.system_id:
+            raise PostgresError(
+                f"{pg.data_dir} belongs to another cluster: its system identifier is "
+                f"{wal.control.system_id}, and the primary's is {system_id}"
+            )
+        history = ""
+        if int(timeline) > 1:
+            _, history = await _ask(connection, f"TIMELINE_HISTORY {int(timeline)}")
+    return lineage(parse_history(history), int(timeline), parse_lsn(position))
+
+
+async def _ask(connection: Connection, command: str) -> list[str]:
+    result = (await connection.execute(command.encode())).pgresult
+    assert result
+    values = (result.get_value(0, column) or b"" for column in range(result.nfields))
+    return [value.decode(errors="replace") for value in values]
+
+
+async def _stream(link: pq.abc.PGconn, span: Span) -> bytes | None:
+    """Reads WAL as a standby would, which needs no right but replication. None if it is gone."""
+
+    async def receive() -> None:
+        await readable(link.socket)
+        link.consume_input()
+
+    async def result() -> pq.abc.PGresult | None:
+        while link.is_busy():
+            await receive()
+        return link.get_result()
+
+    link.send_query(f"START_REPLICATION {format_lsn(span.begin)} TIMELINE {span.timeline}".encode())
+    outcome = await result()
+    if outcome and outcome.status == pq.ExecStatus.COPY_BOTH:
+        data = b""
+        while (message := link.get_copy_data(1))[0] >= 0:
+            if message[0] == 0:
+                await receive()
+            elif bytes(message[1][:1]) == b"w":
+                data += bytes(message[1][_XLOG_DATA_HEADER_BYTES:])
+                if len(data) >= span.end - span.begin:
+                    return data[: span.end - span.begin]
+        outcome = await result()
+    if outcome and outcome.error_field(pq.DiagnosticField.SQLSTATE) == _WAL_REMOVED:
+        return None
+    raise psycopg.OperationalError(outcome.get_error_message() if outcome else "the stream ended")

@@ -1,0 +1,145 @@
+"""Durable file operations."""
+
+import errno
+import os
+import shutil
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+# Backup tools skip names that begin with pgsql_tmp.
+SPARE = "pgsql_tmp.ha-spare"
+_SPARE_BYTES = 64 * 1024
+_SYNC_THREADS = 16
+_spare_lock = threading.Lock()
+
+
+def read_file(path: Path) -> str | None:
+    """None if absent. Bytes that are not UTF-8 come back unchanged through `write_file`."""
+    try:
+        return os.fsdecode(path.read_bytes())
+    except FileNotFoundError:
+        return None
+
+
+def write_file(path: Path, text: str, *, vital: bool = False) -> bool:
+    """Replaces the file atomically and durably, with mode 0600, unless it already says this.
+
+    A vital file can be replaced on a full disk too, through blocks set aside beforehand.
+    """
+    spare = path.with_name(SPARE)
+    changed = read_file(path) != text
+    if changed:
+        data = os.fsencode(text)
+        try:
+            _replace(path, data)
+        except OSError as error:
+            if not (vital and error.errno in (errno.ENOSPC, errno.EDQUOT) and spare.exists()):
+                raise
+            _replace_with_spare(path, data, spare)
+        sync(path.parent)
+    if vital:
+        with _spare_lock, suppress(OSError), open(spare, "ab", opener=_private) as file:
+            if file.tell() < _SPARE_BYTES:
+                os.posix_fallocate(file.fileno(), 0, _SPARE_BYTES)
+    return changed
+
+
+def remove_file(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        path.unlink()
+        sync(path.parent)
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _draft(path: Path) -> Path:
+    draft = path.with_name(f"pgsql_tmp.{path.name}.{threading.get_native_id()}")
+    draft.unlink(missing_ok=True)
+    return draft
+
+
+def _fill(path: Path, mode: str, data: bytes) -> None:
+    with open(path, mode, opener=_private) as file:
+        file.write(data)
+        file.truncate()
+        os.fsync(file.fileno())
+
+
+def _replace(path: Path, data: bytes) -> None:
+    draft = _draft(path)
+    try:
+        _fill(draft, "xb", data)
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
+
+
+def _replace_with_spare(path: Path, data: bytes, spare: Path) -> None:
+    """The old file becomes the next spare: freed blocks would go to whatever filled the disk."""
+    with _spare_lock:
+        _fill(spare, "r+b", data)
+        draft = spare.replace(_draft(path))
+        if not path.is_symlink():
+            with suppress(OSError):
+                spare.hardlink_to(path)
+        draft.replace(path)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_directory(path: Path) -> None:
+    if not path.is_dir():
+        make_directory(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+        sync(path.parent)
+
+
+def entries(directory: Path) -> list[Path]:
+    try:
+        return sorted(directory.iterdir())
+    except FileNotFoundError:
+        return []
+
+
+def walk(root: Path) -> Iterator[Path]:
+    """The root with its directories and regular files. Links below it are not followed."""
+    yield root
+    if root.is_dir():
+        with os.scandir(root) as found:
+            for entry in found:
+                if entry.is_dir(follow_symlinks=False):
+                    yield from walk(Path(entry))
+                elif entry.is_file(follow_symlinks=False):
+                    yield Path(entry)
+
+
+def sync_trees(*roots: Path) -> None:
+    """Flushes side by side, so that many files share each journal commit and cache flush."""
+    paths = [path for root in roots for path in walk(root)]
+
+    def sync_share(first: int) -> None:
+        for path in paths[first::_SYNC_THREADS]:
+            with suppress(PermissionError):  # such as lost+found: not written by us
+                sync(path)
+
+    with ThreadPoolExecutor(_SYNC_THREADS) as pool:
+        list(pool.map(sync_share, range(_SYNC_THREADS)))
+
+
+def delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,188 @@
+"""Keeps the WAL that a rewind would erase, within bounds."""
+
+import json
+import logging
+import os
+import shutil
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from ha.config.model import PostgresConfig
+from ha.postgres.aside import discard, moved_aside, reserve_bytes
+from ha.postgres.files import delete, entries, make_directory, sync, sync_trees
+from ha.postgres.lsn import Span, format_lsn, parse_lsn, segment_name
+from ha.postgres.programs import PostgresError, reporting
+from ha.postgres.statedir import read_json, state_dir, unfinished
+from ha.postgres.wal import LocalWal
+
+log = logging.getLogger(__name__)
+
+KEPT = 5
+_MANIFEST = "manifest.json"
+_VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Fork:
+    path: Path
+    saved_at: datetime
+    system_id: str
+    timeline: int
+    fork_lsn: int
+    end_lsn: int
+    segment_bytes: int
+    spans: tuple[Span, ...]  # what the saved segments hold of the fork: all, unless WAL was gone
+
+    @property
+    def bytes(self) -> int:
+        return self.end_lsn - self.fork_lsn
+
+    def manifest(self) -> dict[str, object]:
+        return {
+            "version": _VERSION,
+            "saved_at": self.saved_at.isoformat(),
+            "system_id": self.system_id,
+            "timeline": self.timeline,
+            "fork_lsn": format_lsn(self.fork_lsn),
+            "end_lsn": format_lsn(self.end_lsn),
+            "bytes": self.bytes,
+            "segment_bytes": self.segment_bytes,
+            "spans": [
+                asdict(span) | {"begin": format_lsn(span.begin), "end": format_lsn(span.end)}
+                for span in self.spans
+            ],
+        }
+
+
+def _directories(pg: PostgresConfig) -> list[Path]:
+    return [path for path in entries(state_dir(pg) / "forks") if path.name[:6].isdigit()]
+
+
+def saved_forks(pg: PostgresConfig) -> list[Fork]:
+    """Oldest first. One whose manifest cannot be read is skipped with a warning."""
+    with reporting("list the saved forks"):
+        return [fork for fork in map(_load, _directories(pg)) if fork]
+
+
+def _load(path: Path) -> Fork | None:
+    noted = read_json(path / _MANIFEST) or {}
+    try:
+        if noted["version"] != _VERSION:
+            raise ValueError(f"it is of version {noted['version']}")
+        return Fork(
+            path,
+            datetime.fromisoformat(noted["saved_at"]),
+            str(noted["system_id"]),
+            int(noted["timeline"]),
+            parse_lsn(noted["fork_lsn"]),
+            parse_lsn(noted["end_lsn"]),
+            int(noted["segment_bytes"]),
+            tuple(
+                Span(int(span["timeline"]), parse_lsn(span["begin"]), parse_lsn(span["end"]))
+                for span in noted["spans"]
+            ),
+        )
+    except (AttributeError, KeyError, TypeError, ValueError, PostgresError) as error:
+        log.warning("skipping %s, whose manifest cannot be read: %r", path, error)
+        return None
+
+
+def save_fork(wal: LocalWal, past: list[Span], fork_lsn: int) -> Fork | None:
+    """Copies the WAL after `fork_lsn`, durably. None if there is none left to copy."""
+    pg, control = wal.pg, wal.control
+    lost = [Span(s.timeline, max(s.begin, fork_lsn), s.end) for s in past if s.end > fork_lsn]
+    spans = [kept for span in lost if (kept := _still_present(wal, past, span))]
+    if not spans:
+        return None
+    # After a failed attempt the first copy stands: crash recovery has since added to the WAL.
+    identity = (control.system_id, lost[0].timeline, fork_lsn)
+    for earlier in saved_forks(pg):
+        same = (earlier.system_id, earlier.timeline, earlier.fork_lsn) == identity
+        if same and _holds_same_wal(earlier, wal, past):
+            return earlier
+    number = max((int(path.name[:6]) for path in _directories(pg)), default=0) + 1
+    path = state_dir(pg) / "forks" / f"{number:06}-timeline-{lost[0].timeline}"
+    fork = Fork(
+        path, datetime.now(UTC), *identity, past[-1].end, control.segment_bytes, tuple(spans)
+    )
+    with reporting(f"save the forked WAL in {path.parent}"):
+        _write(fork, wal, past)
+        for old in _directories(pg)[:-KEPT]:
+            delete(old)
+    return fork
+
+
+def _segment_starts(span: Span, size: int) -> range:
+    return range(span.begin - span.begin % size, span.end, size)
+
+
+def _still_present(wal: LocalWal, past: list[Span], span: Span) -> Span | None:
+    """WAL is recycled oldest first, so what remains of a span is its tail."""
+    begin = span.end
+    for start in reversed(_segment_starts(span, wal.control.segment_bytes)):
+        if not wal.holder(past, start):
+            break
+        begin = max(start, span.begin)
+    return Span(span.timeline, begin, span.end) if begin < span.end else None
+
+
+def _holds_same_wal(fork: Fork, wal: LocalWal, past: list[Span]) -> bool:
+    """Whether the earlier copy ends in WAL that is still here, with at most checkpoints after."""
+    size = fork.segment_bytes
+    start = _segment_starts(fork.spans[-1], size)[-1]
+    copy = fork.path / segment_name(fork.spans[-1].timeline, start, size)
+    if not copy.exists() or past[-1].end - fork.end_lsn > wal.control.page_bytes:
+        return False
+    return copy.read_bytes()[: fork.end_lsn - start] == wal.read(past, start, fork.end_lsn)
+
+
+def _write(fork: Fork, wal: LocalWal, past: list[Span]) -> None:
+    size = fork.segment_bytes
+    draft = fork.path.with_name("draft")
+    delete(draft)
+    make_directory(draft)
+    make_room(wal.pg, fork.bytes + size)
+    try:
+        for span in fork.spans:
+            for start in _segment_starts(span, size):
+                # From the segment's start, so that it can be replayed on a backup. What lies
+                # past the end is recycled WAL, and becomes a hole.
+                copy = draft / segment_name(span.timeline, start, size)
+                copy.write_bytes(wal.read(past, start, min(start + size, span.end)) or b"")
+                os.truncate(copy, size)
+        for history in wal.directory.glob("*.history"):
+            shutil.copy(history, draft)
+        (draft / _MANIFEST).write_text(json.dumps(fork.manifest(), indent=2) + "\n")
+        sync_trees(draft)
+    except OSError:
+        delete(draft)
+        raise
+    draft.rename(fork.path)
+    sync(fork.path.parent)
+
+
+def make_room(pg: PostgresConfig, needed_bytes: int = 0) -> list[Path]:
+    """Deletes what was kept for the record while its disk is short of space, and says what.
+
+    Directories moved aside go first, then forks, each oldest first. With enough space this
+    costs a few system calls, so it can be called on every cycle while PostgreSQL runs.
+    """
+
+    def short(path: Path) -> bool:
+        return shutil.disk_usage(path).free < reserve_bytes(path) + needed_bytes
+
+    deleted = []
+    with reporting("make room on the disk"):
+        work = unfinished(pg)
+        for home in moved_aside(pg):
+            moving = work is not None and work.destination == home.name
+            if not moving and any(short(part) for part in entries(home) if part.exists()):
+                discard(home)
+                deleted.append(home)
+        for path in _directories(pg):
+            if short(path):
+                log.warning("deleting the saved fork %s: the disk is nearly full", path)
+                delete(path)
+                deleted.append(path)
+    return deleted

@@ -1,0 +1,127 @@
+"""Finds and kills a server's processes through /proc, with no help from the server."""
+
+import asyncio
+import os
+import re
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from signal import SIGKILL
+
+from ha.config.model import PostgresConfig
+from ha.postgres.programs import PostgresError, program
+
+_POLL_S = 0.002
+_COMMAND_LENGTH = 15  # the kernel keeps no more of a program's name
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    pid: int
+    parent: int
+    command: str
+    start_ticks: int  # since boot: tells this process from a later one with its pid
+
+    @staticmethod
+    def read(pid: int) -> "Process | None":
+        """None for a process that has ended, reaped or not."""
+        head, _, tail = _proc(pid, "stat").rpartition(") ")
+        fields = tail.split()
+        if not fields or fields[0] in "ZX":
+            return None
+        return Process(pid, int(fields[1]), head.partition("(")[2], int(fields[19]))
+
+    @property
+    def alive(self) -> bool:
+        now = Process.read(self.pid)
+        return now is not None and now.start_ticks == self.start_ticks
+
+    @property
+    def title(self) -> str:
+        return _proc(self.pid, "cmdline").replace("\0", " ").strip()
+
+    @property
+    def start_time(self) -> float:
+        age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - self.start_ticks / os.sysconf(
+            "SC_CLK_TCK"
+        )
+        return time.time() - age_s
+
+    def handles(self, number: int) -> bool:
+        """Whether the signal is caught or held back, and so would not simply end the process."""
+        masks = re.findall(r"Sig(?:Cgt|Blk):\s*(\w+)", _proc(self.pid, "status"))
+        return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+
+    def send(self, number: int) -> None:
+        if self.alive:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(self.pid, number)
+
+    def serves(self, pg: PostgresConfig) -> bool:
+        """Every process of a server works in its data directory."""
+        own_name = Path(program(pg, "postgres")).name[:_COMMAND_LENGTH]
+        if self.command not in (own_name, "postgres", "postmaster"):
+            return False
+        try:
+            return pg.data_dir.samefile(f"/proc/{self.pid}/cwd")
+        except OSError:
+            return False
+
+
+def _proc(pid: int, name: str) -> str:
+    try:
+        descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
+        try:
+            return os.fsdecode(os.read(descriptor, 8192))
+        finally:
+            os.close(descriptor)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return ""
+
+
+def all_processes() -> list[Process]:
+    with os.scandir("/proc") as found:
+        read = [Process.read(int(entry.name)) for entry in found if entry.name.isdigit()]
+    return [process for process in read if process]
+
+
+def descendants(roots: Iterable[Process], among: list[Process]) -> list[Process]:
+    parents = {root.pid for root in roots}
+    children = [p for p in among if p.parent in parents and p.pid not in parents]
+    return children + descendants(children, among) if children else []
+
+
+def server_processes(pg: PostgresConfig) -> list[Process]:
+    """The server's processes, orphans included, and the commands that they run."""
+    everything = all_processes()
+    own = [process for process in everything if process.serves(pg)]
+    return own + descendants(own, everything)
+
+
+def require_stopped(pg: PostgresConfig) -> None:
+    if running := server_processes(pg):
+        raise PostgresError(f"PostgreSQL still runs in {pg.data_dir} (pid {running[0].pid})")
+
+
+async def gone(processes: list[Process], timeout_s: float) -> bool:
+    deadline = time.monotonic() + timeout_s
+    for process in processes:
+        while process.alive:
+            if time.monotonic() > deadline:
+                return False
+            await asyncio.sleep(_POLL_S)
+    return True
+
+
+def send_all(processes: Iterable[Process], number: int) -> None:
+    for process in processes:
+        process.send(number)
+
+
+async def kill(processes: list[Process], timeout_s: float) -> None:
+    await asyncio.to_thread(send_all, processes, SIGKILL)
+    if not await gone(processes, timeout_s):
+        pids = ", ".join(str(process.pid) for process in processes if process.alive)
+        raise PostgresError(f"processes {pids} outlived SIGKILL by {timeout_s:g} s: a hung disk?")

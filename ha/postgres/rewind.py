@@ -1,0 +1,246 @@
+"""Takes a server that forked from the primary back to where the two agree."""
+
+import asyncio
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from ha.config.model import PostgresConfig
+from ha.postgres.conf import MAIN, restore_command
+from ha.postgres.confsyntax import render
+from ha.postgres.conninfo import connect, program_login, session_options
+from ha.postgres.control import Control
+from ha.postgres.datadir import Kind, finish_filling, inspect, set_signal
+from ha.postgres.divergence import Divergence, compare, diverged, diverged_running
+from ha.postgres.files import SPARE, delete, entries, make_directory, write_file
+from ha.postgres.forks import Fork, save_fork
+from ha.postgres.postmaster import kill_leftovers, server_command, stale_lock_environment
+from ha.postgres.processes import require_stopped
+from ha.postgres.programs import (
+    BULK_TIMEOUT_S,
+    ENGLISH,
+    PostgresError,
+    finish,
+    program,
+    reporting,
+    run,
+)
+from ha.postgres.statedir import mark, unmark
+from ha.postgres.wal import LocalWal, WalMissing
+
+__all__ = ["Fork", "RewindImpossible", "diverged", "diverged_running", "rewind"]
+
+log = logging.getLogger(__name__)
+
+_CHECKPOINT_TIMEOUT_S = 600.0
+_CHECKPOINT_POLL_S = 0.1
+_HOPELESS = re.compile(
+    r"could not find previous WAL record|could not read WAL record|could not restore file|"
+    r"could not find common ancestor|needs to use either data checksums|"
+    r"could not locate (a valid|required) checkpoint|WAL ends before"
+)
+# Of the files at the top of a data directory, these describe the data. The rest are the node's.
+_NOT_OURS = re.compile(
+    rf"PG_VERSION|backup_(label|manifest).*|tablespace_map.*|postmaster\.pid|\w+\.signal|{SPARE}"
+)
+_OWN_FILE_BYTES = 1 << 20
+
+# Each is a link's target, or a file's contents and mode.
+_OwnFiles = dict[Path, Path | tuple[bytes, int]]
+
+
+class RewindImpossible(PostgresError):
+    """Only a new clone can make this node follow the primary."""
+
+
+async def rewind(pg: PostgresConfig, conn_url: str) -> Fork | None:
+    """Leaves a stopped server READY to follow the primary, and returns the WAL that it gave up.
+
+    After a plain PostgresError the directory is still whole, and another try may succeed.
+    """
+    contents = await asyncio.to_thread(inspect, pg)
+    if contents.kind is not Kind.READY:
+        raise RewindImpossible(contents.detail or f"{pg.data_dir} is empty")
+    await kill_leftovers(pg)
+    await asyncio.to_thread(require_stopped, pg)
+    wal = await asyncio.to_thread(LocalWal, pg)
+    try:
+        divergence = await compare(wal, await wal.past(), conn_url)
+    except WalMissing as error:
+        raise RewindImpossible(str(error)) from None
+    fork = None
+    if divergence:
+        with reporting(f"rewind {pg.data_dir}"):
+            fork = await _undo(wal, divergence, conn_url, contents.major)
+    await finish(set_signal, pg, "standby.signal")
+    return fork
+
+
+async def _undo(wal: LocalWal, divergence: Divergence, conn_url: str, major: int) -> Fork | None:
+    pg, control, lsn = wal.pg, wal.control, divergence.lsn
+    saved: list[Fork | None] = []
+    if lsn is not None:
+        await finish(lambda: saved.append(save_fork(wal, divergence.past, lsn)))
+    if lsn is None or divergence.obstacle:
+        raise RewindImpossible(divergence.obstacle)
+    if _never_replayed(wal, divergence, lsn):
+        # pg_rewind would find nothing to do, and the next start would replay the fork.
+        await finish(_clear_slots, pg)
+        await finish(wal.cut, control.timeline, lsn)
+        return saved[0]
+    if not control.logs_hints:
+        raise RewindImpossible("the server ran with neither wal_log_hints nor data checksums")
+    # From 16 on, pg_rewind learns the primary's timeline without a checkpoint.
+    needed = divergence.primary_timeline if major < 16 else 0
+    checkpoint = asyncio.create_task(_await_checkpoint(pg, conn_url, needed))
+    try:
+        if not control.clean:
+            await _recover(pg, control)
+        await checkpoint
+    finally:
+        checkpoint.cancel()
+        await asyncio.gather(checkpoint, return_exceptions=True)
+    await _pg_rewind(pg, conn_url)
+    return saved[0]
+
+
+def _never_replayed(wal: LocalWal, divergence: Divergence, fork_lsn: int) -> bool:
+    """A standby that received WAL past the fork, but has none of it in its data files."""
+    control, last = wal.control, divergence.past[-1]
+    return (
+        control.state == "shut down in recovery"
+        and not wal.unstarted_copy
+        and last.timeline == control.timeline
+        and last.begin < fork_lsn
+        and control.checkpoint_lsn < fork_lsn
+        and control.recovery_lsn <= fork_lsn
+    )
+
+
+async def _recover(pg: PostgresConfig, control: Control) -> None:
+    """Finishes crash recovery with no listener, no archiver and no recycling.
+
+    pg_rewind would do this itself, but its checkpoint can recycle the very WAL it reads next.
+    """
+    command = server_command(pg, control.minimums, "--single")
+    command += ["--archive_mode=off", "--wal_keep_size=1000TB", "--lc_messages=C"]
+    command += ["--log_destination=stderr", "--max_slot_wal_keep_size=-1", pg.database]
+    env = await asyncio.to_thread(stale_lock_environment, pg)
+    try:
+        await finish(_clear_slots, pg)
+        await finish(set_signal, pg, None)  # a single-user server refuses to be a standby
+        await run(command, timeout_s=BULK_TIMEOUT_S, env=env)
+    except PostgresError as error:
+        raise _judged(error) from None
+    finally:
+        await finish(set_signal, pg, "standby.signal")
+
+
+async def _await_checkpoint(pg: PostgresConfig, conn_url: str, timeline: int) -> None:
+    """Until the primary's pg_control names its new timeline, pg_rewind sees no fork."""
+    if not timeline:
+        return
+    logins = [pg.rewind] if pg.rewind == pg.superuser else [pg.rewind, pg.superuser]
+    query = "SELECT timeline_id >= %s FROM pg_control_checkpoint()"
+    async with connect(pg, pg.rewind, conn_url, timeout_s=_CHECKPOINT_TIMEOUT_S) as watcher:
+        while await (await watcher.execute(query, [timeline])).fetchone() != (True,):
+            if not logins:
+                await asyncio.sleep(_CHECKPOINT_POLL_S)
+                continue
+            try:
+                async with connect(
+                    pg, logins.pop(0), conn_url, timeout_s=_CHECKPOINT_TIMEOUT_S
+                ) as asker:
+                    await asker.execute("CHECKPOINT")
+            except PostgresError as error:
+                if not logins:
+                    log.info("waiting for the primary's own checkpoint, since %s", error)
+
+
+async def _pg_rewind(pg: PostgresConfig, conn_url: str) -> None:
+    touched = False
+
+    def watch(line: str) -> None:
+        nonlocal touched
+        touched |= "need to copy" in line  # its last words before it changes anything
+
+    own = await asyncio.to_thread(_own_files, pg)
+    try:
+        await finish(mark, pg, "rewind")
+        await finish(_remove_unwritable, own)
+        await _run_pg_rewind(pg, conn_url, watch)
+    except (PostgresError, asyncio.CancelledError) as error:
+        await finish(_put_back, own)
+        if not touched:
+            await finish(unmark, pg)
+        if isinstance(error, PostgresError):
+            raise (RewindImpossible(str(error)) if touched else _judged(error)) from None
+        raise
+    await finish(_complete, pg, own)
+    if not touched:
+        raise RewindImpossible("pg_rewind sees no fork, though the WAL differs from the primary's")
+
+
+async def _run_pg_rewind(pg: PostgresConfig, conn_url: str, watch: Callable[[str], None]) -> None:
+    source, env = await asyncio.to_thread(program_login, pg, pg.rewind, conn_url)
+    env |= ENGLISH | {"PGOPTIONS": await asyncio.to_thread(session_options, pg)}
+    command = [program(pg, "pg_rewind"), f"--target-pgdata={pg.data_dir}", "--progress"]
+    command += [f"--source-server={source}", "--no-ensure-shutdown", "--no-sync"]
+    with tempfile.TemporaryDirectory(prefix="ha-") as name:
+        if restore := restore_command(pg):
+            # The server's own file has no restore_command while the node is sealed.
+            settings = Path(name, MAIN)
+            await finish(write_file, settings, render({"restore_command": restore}))
+            command += ["--restore-target-wal", f"--config-file={settings}"]
+        await run(command, timeout_s=BULK_TIMEOUT_S, env=env, on_line=watch)
+
+
+def _judged(error: PostgresError) -> PostgresError:
+    return RewindImpossible(str(error)) if _HOPELESS.search(str(error)) else error
+
+
+def _own_files(pg: PostgresConfig) -> _OwnFiles:
+    """Configuration, keys and certificates, which pg_rewind replaces with the primary's."""
+    own: _OwnFiles = {}
+    included = [] if (pg.data_dir / "conf.d").is_symlink() else entries(pg.data_dir / "conf.d")
+    for path in (*entries(pg.data_dir), *included):
+        if _NOT_OURS.fullmatch(path.name) or path.name == "pg_wal":
+            continue
+        if path.is_symlink():
+            own[path] = path.readlink()
+        elif path.is_file() and path.stat().st_size <= _OWN_FILE_BYTES:
+            own[path] = (path.read_bytes(), path.stat().st_mode)
+    return own
+
+
+def _remove_unwritable(own: _OwnFiles) -> None:
+    """pg_rewind gives up halfway at a link or a read-only file, such as a TLS key."""
+    for path in own:
+        if path.is_symlink() or not os.access(path, os.W_OK):
+            path.unlink()
+
+
+def _put_back(own: _OwnFiles) -> None:
+    for path, kept in own.items():
+        make_directory(path.parent)
+        if isinstance(kept, Path):
+            delete(path)
+            path.symlink_to(kept)
+        else:
+            write_file(path, os.fsdecode(kept[0]))
+            path.chmod(kept[1])
+
+
+def _complete(pg: PostgresConfig, own: _OwnFiles) -> None:
+    _put_back(own)
+    _clear_slots(pg)
+    set_signal(pg, "standby.signal")
+    finish_filling(pg)
+
+
+def _clear_slots(pg: PostgresConfig) -> None:
+    for slot in entries(pg.data_dir / "pg_replslot"):
+        delete(slot.rename(slot.with_suffix(".tmp")))  # PostgreSQL sweeps up such names

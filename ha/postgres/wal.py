@@ -1,0 +1,159 @@
+"""Reads the WAL in a data directory."""
+
+import asyncio
+import re
+from pathlib import Path
+
+from ha.config.model import PostgresConfig
+from ha.postgres.control import Control, read_control
+from ha.postgres.files import entries, read_file, sync
+from ha.postgres.lsn import (
+    Span,
+    Switch,
+    format_lsn,
+    history_name,
+    lineage,
+    parse_history,
+    parse_lsn,
+    segment_name,
+)
+from ha.postgres.programs import (
+    BULK_TIMEOUT_S,
+    ENGLISH,
+    PostgresError,
+    last_lines,
+    program,
+    run,
+)
+
+__all__ = ["end_of_wal", "format_lsn", "parse_history", "parse_lsn", "read_history"]
+
+_SEGMENT = re.compile(r"[0-9A-F]{24}")
+_NO_RECORD = re.compile(r"could not find a valid record|error in WAL record|WAL segment size")
+
+
+class WalMissing(PostgresError):
+    """The directory lacks the WAL of its own last checkpoint, so it cannot start."""
+
+
+def read_history(pg: PostgresConfig, timeline: int) -> list[Switch]:
+    return parse_history(read_file(pg.data_dir / "pg_wal" / history_name(timeline)) or "")
+
+
+def waldump(pg: PostgresConfig, directory: Path, span: Span) -> list[str]:
+    return [
+        program(pg, "pg_waldump"),
+        f"--path={directory}",
+        f"--timeline={span.timeline}",
+        f"--start={format_lsn(span.begin)}",
+        f"--end={format_lsn(span.end)}",
+    ]
+
+
+class LocalWal:
+    """What pg_wal held when this was made. Making it, and its plain methods, read the disk."""
+
+    def __init__(self, pg: PostgresConfig) -> None:
+        self.pg = pg
+        self.control: Control = read_control(pg)
+        self.directory = pg.data_dir / "pg_wal"
+        # Until a copy has been started, its pg_control describes the source and not this WAL.
+        self.unstarted_copy = (pg.data_dir / "backup_label").exists()
+        self._names = {path.name for path in entries(self.directory)}
+        timelines = {int(name[:8], 16) for name in self._names if _SEGMENT.fullmatch(name)}
+        self._histories = {
+            timeline: read_history(pg, timeline)
+            for timeline in sorted(timelines | {self.control.timeline}, reverse=True)
+        }
+
+    def segment(self, timeline: int, lsn: int) -> Path | None:
+        name = segment_name(timeline, lsn, self.control.segment_bytes)
+        return self.directory / name if name in self._names else None
+
+    def holder(self, past: list[Span], lsn: int) -> Path | None:
+        """A new timeline's first segment repeats the old one's up to the switch."""
+        size = self.control.segment_bytes
+        begun = [span for span in past if span.begin // size <= lsn // size]
+        return self.segment(begun[-1].timeline, lsn) if begun else None
+
+    def read(self, past: list[Span], begin: int, end: int) -> bytes | None:
+        """Bytes within one segment, or None if it is gone."""
+        path = self.holder(past, begin)
+        if path is None:
+            return None
+        try:
+            with path.open("rb") as file:
+                file.seek(begin % self.control.segment_bytes)
+                return file.read(end - begin)
+        except FileNotFoundError:
+            return None
+
+    def past_at(self, timeline: int, position: int) -> list[Span]:
+        """The lineage of a running standby, whose reported timeline may trail its position."""
+        for later, history in self._histories.items():
+            past = lineage(history, later, position)
+            if later > timeline and past[-1].begin < position and self.segment(later, position - 1):
+                return past
+        return lineage(read_history(self.pg, timeline), timeline, position)
+
+    async def past(self) -> list[Span]:
+        """The lineage of a stopped server, up to the end of its last complete record."""
+        control = self.control
+        for timeline, history in self._histories.items():
+            past = lineage(history, timeline, 1 << 64)
+            if timeline < control.timeline or not self._passes_checkpoint(past):
+                continue
+            begin = max(past[-1].begin, control.checkpoint_lsn)
+            end = await self._last_record_end(timeline, begin)
+            if end is None and timeline == control.timeline > control.checkpoint_timeline:
+                end = begin  # it switched to this timeline and has no record on it yet
+            if end is not None:
+                return lineage(history, timeline, max(end, control.recovery_lsn))
+        if self.unstarted_copy:
+            end = max(control.checkpoint_lsn, control.recovery_lsn)
+            return lineage(self._histories[control.timeline], control.timeline, end)
+        raise WalMissing(
+            f"{self.directory} lacks the last checkpoint, at {format_lsn(control.checkpoint_lsn)}"
+        )
+
+    def _passes_checkpoint(self, past: list[Span]) -> bool:
+        timeline, lsn = self.control.checkpoint_timeline, self.control.checkpoint_lsn
+        return any(span.timeline == timeline and lsn < span.end for span in past)
+
+    async def _last_record_end(self, timeline: int, begin: int) -> int | None:
+        # Without an end, pg_waldump waits five seconds for a next segment and reports nothing.
+        size = self.control.segment_bytes
+        limit = begin - begin % size
+        while self.segment(timeline, limit):
+            limit += size
+        if limit <= begin:
+            return None
+        command = [*waldump(self.pg, self.directory, Span(timeline, begin, limit)), "--stats"]
+        output = await run(command, timeout_s=BULK_TIMEOUT_S, env=ENGLISH, check=False)
+        if match := re.search(r"WAL statistics between \S+ and (\S+):", output):
+            return parse_lsn(match[1])
+        if _NO_RECORD.search(output):
+            return None
+        raise PostgresError(f"pg_waldump failed: {last_lines(output.splitlines())}")
+
+    def cut(self, timeline: int, lsn: int) -> None:
+        """Drops the WAL after a position, last first. Only for WAL that was never replayed."""
+        size = self.control.segment_bytes
+        last = segment_name(timeline, lsn, size)
+        for name in sorted(self._names, reverse=True):
+            if _SEGMENT.match(name) and name > last:
+                (self.directory / name).unlink()
+                for status in (self.directory / "archive_status").glob(f"{name}.*"):
+                    status.unlink()
+        sync(self.directory)
+        if path := self.segment(timeline, lsn):
+            with path.open("r+b") as file:
+                file.seek(lsn % size)
+                file.write(bytes(size - lsn % size))
+            sync(path)
+
+
+async def end_of_wal(pg: PostgresConfig) -> int:
+    """Where the last complete record of a stopped server ends."""
+    wal = await asyncio.to_thread(LocalWal, pg)
+    return (await wal.past())[-1].end
