@@ -1,0 +1,281 @@
+"""The values of the cluster's keys, in Patroni's JSON.
+
+Whatever the core writes must read back equal, because it rewrites a key until it does.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any
+
+from ha import __version__
+from ha.config import tags_from
+from ha.core.cluster import (
+    CONFIG,
+    FAILOVER,
+    FAILSAFE,
+    HISTORY,
+    INITIALIZE,
+    LEADER,
+    MEMBERS,
+    STATUS,
+    SYNC,
+    Cluster,
+    Fork,
+    Member,
+    Request,
+    Status,
+    Sync,
+)
+from ha.etcd.client import Listing
+from ha.etcd.fields import (
+    check_depth,
+    optional,
+    optional_whole,
+    positions,
+    present,
+    seconds,
+    typed,
+    url,
+    whole,
+)
+
+PATRONI_VERSION = "4.1.5"  # Patroni chooses its features by the versions of the other members
+DETAILS = (
+    "tags",
+    "proxy_url",
+    "pause",
+    "pending_restart",
+    "pending_restart_reason",
+    "scheduled_restart",
+)
+_LEGACY_STATUS = "optime/leader"
+_STRICT_PLACEHOLDERS = {"", "*", "__patroni_strict_sync_replica_placeholder__"}
+
+
+def encode(key: str, value: object) -> bytes:
+    if key in (LEADER, INITIALIZE):
+        return str(value).encode()
+    return json.dumps(document_of(value), separators=(",", ":")).encode()
+
+
+def document_of(value: object) -> Any:
+    """The JSON data that stands for a key's value."""
+    match value:
+        case Member():
+            return _member_document(value)
+        case Sync():
+            voters = ",".join(sorted(value.voters)) or None
+            listed = {"leader": value.leader, "quorum": value.quorum, "sync_standby": voters}
+            return listed | present(peer_lease=value.peer_lease or None)
+        case Status():
+            return present(
+                optime=value.position,
+                slots=dict(value.slots) or None,
+                retain_slots=sorted(value.retain_slots) or None,
+                released_by=value.released_by,
+            )
+        case Request():
+            at = None if value.scheduled_at is None else iso_time(value.scheduled_at)
+            return present(leader=value.leader, member=value.candidate, scheduled_at=at)
+        case Fork():
+            line = [value.timeline, value.position, value.reason, value.time, value.new_leader]
+            while line[-1] is None:
+                line.pop()
+            return line
+        case tuple():
+            return [document_of(fork) for fork in value]
+        case Mapping():
+            return dict(value)
+    raise TypeError(f"no key holds a {type(value).__name__}")
+
+
+def iso_time(epoch_seconds: float) -> str:
+    return datetime.fromtimestamp(epoch_seconds, UTC).isoformat()
+
+
+def _member_document(member: Member) -> dict[str, Any]:
+    return present(
+        conn_url=member.conn_url,
+        api_url=member.api_url,
+        state=member.state,
+        role=member.role,
+        version=PATRONI_VERSION,
+        agent=f"ha {__version__}" if member.is_ha else None,
+        vouched=None if member.vouched else False,
+        xlog_location=member.position,
+        receive_lsn=member.received,
+        replay_lsn=member.replayed,
+        replication_state=member.replication_state,
+        timeline=member.timeline or None,
+    ) | _details(member.details)
+
+
+def _details(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: fields[name] for name in DETAILS if name in fields}
+
+
+@dataclass(frozen=True, slots=True)
+class _Damaged:
+    cause: str
+
+
+def decode(listing: Listing, prefix: str) -> Cluster:
+    """Never raises: a value that cannot be read is named in `damaged`, and counts as absent."""
+    items = {item.key.removeprefix(prefix): item for item in listing.values}
+    found = {key: _read(key, item.value) for key, item in items.items()}
+    damaged = {key: value.cause for key, value in found.items() if isinstance(value, _Damaged)}
+    found = {key: value for key, value in found.items() if key not in damaged}
+    members = {value.name: value for value in found.values() if isinstance(value, Member)}
+    sync, request = found.get(SYNC), found.get(FAILOVER)
+    if sync:
+        voters = frozenset(spelled(name, members) for name in sync.voters)
+        sync = replace(sync, leader=spelled(sync.leader, members), voters=voters)
+        if not 0 <= sync.quorum < max(len(voters), 1):
+            damaged[SYNC] = f"{len(voters)} voters cannot have a quorum of {sync.quorum}"
+    if request:
+        names = (name and spelled(name, members) for name in (request.leader, request.candidate))
+        request = Request(next(names), next(names), request.scheduled_at)
+    return Cluster(
+        revision=listing.revision,
+        revisions={key: item.mod_revision for key, item in items.items()},
+        leases={key: item.lease for key, item in items.items() if item.lease},
+        leader=found.get(LEADER),
+        system_id=found.get(INITIALIZE),
+        sync=Sync("") if SYNC in damaged else sync,
+        members=members,
+        status=found.get(STATUS) or found.get(_LEGACY_STATUS) or Status(),
+        request=request,
+        failsafe=found.get(FAILSAFE),
+        history=found.get(HISTORY, ()),
+        config=found.get(CONFIG),
+        damaged=tuple(f"{prefix}{key} is damaged: {cause}" for key, cause in damaged.items()),
+    )
+
+
+def spelled(name: str, members: Iterable[str]) -> str:
+    """The name as its member spells it. Patroni ignores case, as PostgreSQL does."""
+    if name in members:
+        return name
+    return next((member for member in members if member.lower() == name.lower()), name)
+
+
+@lru_cache(maxsize=128)
+def _read(key: str, value: bytes) -> Any:
+    """Cached by value, since revisions repeat after etcd has lost data."""
+    name = key.removeprefix(MEMBERS)
+    try:
+        if key == INITIALIZE:
+            return value.decode()
+        if key == LEADER:
+            return _name(value.decode(), "the leader")
+        if key in _READERS:
+            return _READERS[key](_parse(value))
+        if name not in (key, "") and "/" not in name:
+            return _member(name, _parse(value))
+    except (json.JSONDecodeError, UnicodeError, RecursionError):
+        return _Damaged("it is not JSON" if key not in (LEADER, INITIALIZE) else "it is not text")
+    except (ValueError, OverflowError) as error:
+        return _Damaged(str(error))
+    return None
+
+
+def _parse(value: bytes) -> Any:
+    document = json.loads(value)
+    check_depth(document)
+    return document
+
+
+def _name(value: object, what: str) -> str:
+    name = typed(value, str, what)
+    if not name.encode():  # a lone surrogate raises
+        raise ValueError(f"{what} has no name")
+    return name
+
+
+def _object(document: object) -> dict[str, Any]:
+    return typed(document, dict, "it")
+
+
+def _member(name: str, document: object) -> Member:
+    fields = _object(document)
+    role = optional(fields, "role", str) or "uninitialized"
+    return Member(
+        name=name,
+        api_url=url(fields.get("api_url"), "api_url"),
+        conn_url=url(fields.get("conn_url"), "conn_url"),
+        state=optional(fields, "state", str) or "stopped",
+        role="primary" if role == "master" else role,
+        timeline=optional_whole(fields, "timeline") or 0,
+        replication_state=optional(fields, "replication_state", str),
+        is_ha=(optional(fields, "agent", str) or "").startswith("ha "),
+        vouched=optional(fields, "vouched", bool) is not False,
+        tags=tags_from(optional(fields, "tags", dict) or {}),
+        details=_details(fields),
+        position=optional_whole(fields, "xlog_location"),
+        received=optional_whole(fields, "receive_lsn"),
+        replayed=optional_whole(fields, "replay_lsn"),
+    )
+
+
+def _sync(document: object) -> Sync | None:
+    fields = _object(document)
+    if fields.get("leader") is None:
+        return None
+    listed = (optional(fields, "sync_standby", str) or "").split(",")
+    voters = {name.strip() for name in listed} - _STRICT_PLACEHOLDERS
+    return Sync(
+        _name(fields["leader"], "the leader"),
+        frozenset(_name(name, "a voter") for name in voters),
+        optional(fields, "quorum", int) or 0,
+        seconds(fields.get("peer_lease", 0), "peer_lease"),
+    )
+
+
+def _status(document: object) -> Status:
+    fields = {"optime": document} if isinstance(document, int) else _object(document)
+    retained = optional(fields, "retain_slots", list) or ()
+    return Status(
+        optional_whole(fields, "optime") or 0,
+        positions(fields, "slots"),
+        frozenset(_name(slot, "a slot") for slot in retained),
+        optional(fields, "released_by", str),
+    )
+
+
+def _request(document: object) -> Request | None:
+    fields = _object(document)
+    leader, candidate = (optional(fields, name, str) or None for name in ("leader", "member"))
+    at = None
+    if text := optional(fields, "scheduled_at", str):
+        moment = datetime.fromisoformat(text)
+        if moment.tzinfo is None:
+            raise ValueError("scheduled_at has no time zone")
+        at = moment.timestamp()
+        iso_time(at)  # raises at the ends of the calendar
+    return Request(leader, candidate, at) if leader or candidate else None
+
+
+def _fork(document: object) -> Fork:
+    names = ("timeline", "position", "reason", "time", "leader")
+    line = dict(zip(names, typed(document, list, "a line"), strict=False))
+    return Fork(
+        whole(line.get("timeline"), "a timeline"),
+        whole(line.get("position"), "a position"),
+        optional(line, "reason", str) or "",
+        optional(line, "time", str),
+        optional(line, "leader", str),
+    )
+
+
+_READERS: Mapping[str, Callable[[Any], object]] = {
+    CONFIG: _object,
+    SYNC: _sync,
+    STATUS: _status,
+    _LEGACY_STATUS: _status,
+    FAILOVER: _request,
+    HISTORY: lambda lines: tuple(map(_fork, typed(lines, list, "it"))),
+    FAILSAFE: lambda urls: {name: url(at, "an address") for name, at in _object(urls).items()},
+}
