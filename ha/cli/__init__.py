@@ -2,6 +2,7 @@
 
 from ha import __version__
 from ha.cli.group import lazy_group
+from ha.cli.options import config_option
 
 main = lazy_group(
     "ha",
@@ -10,6 +11,9 @@ main = lazy_group(
     {
         "run": "ha.cli.run:run",
         "check": "ha.cli.check:check",
+        "list": "ha.cli.reading:list_members",
+        "history": "ha.cli.reading:history",
         "salvage": "ha.cli.salvage:salvage",
     },
 )
+config_option(main)

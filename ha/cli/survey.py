@@ -1,0 +1,123 @@
+"""What was learned about a cluster from etcd and from its members, as plain values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from ha.config import settings_from
+from ha.core.cluster import Cluster, Member
+from ha.core.settings import Settings
+
+T = TypeVar("T")
+
+
+def dig(document: object, kind: type[T], *path: str) -> T | None:
+    """The value at a path in a member's JSON, or None if it is absent or of another type."""
+    for key in path:
+        document = document.get(key) if isinstance(document, Mapping) else None
+    if kind is float and type(document) is int:
+        document = float(document)
+    return document if type(document) is kind else None
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """One member: its key in etcd, if it has one, and its answer to `GET /patroni`, if any."""
+
+    name: str
+    api_url: str
+    key: Member | None = None
+    status: Mapping[str, Any] = field(default_factory=dict)
+    error: str | None = None  # why it gave no answer
+
+    @property
+    def answers(self) -> bool:
+        return self.error is None
+
+    @property
+    def latest(self) -> Member:
+        """Its key, brought up to date by its answer."""
+        key = self.key or Member(self.name, self.api_url, "", state="unknown")
+        if not self.answers:
+            return key
+        status, role = self.status, dig(self.status, str, "role") or key.role
+        received = dig(status, int, "xlog", "received_location") or None
+        replayed = dig(status, int, "xlog", "replayed_location") or None
+        written = dig(status, int, "xlog", "location")
+        return Member(
+            self.name,
+            self.api_url,
+            key.conn_url,
+            state=dig(status, str, "state") or key.state,
+            role="primary" if role == "master" else role,
+            timeline=dig(status, int, "timeline") or 0,
+            replication_state=dig(status, str, "replication_state"),
+            is_ha="ha" in status,
+            vouched=key.vouched,
+            tags=key.tags,
+            details=status,
+            position=written or max(received or 0, replayed or 0) or None,
+            received=received,
+            replayed=replayed,
+        )
+
+    @property
+    def host(self) -> str:
+        return urlsplit(self.latest.conn_url or self.api_url).hostname or ""
+
+    @property
+    def is_primary(self) -> bool:
+        return self.answers and self.latest.running and self.latest.role == "primary"
+
+    @property
+    def streams(self) -> bool:
+        return self.answers and self.latest.replication_state == "streaming"
+
+    @property
+    def follows(self) -> bool:
+        """Streams, or reads the archive if its tags ask for that."""
+        if self.latest.tags.nostream:
+            return self.answers and self.latest.running
+        return self.streams
+
+    def detail(self, kind: type[T], *path: str) -> T | None:
+        return dig(self.latest.details, kind, *path)
+
+    def own(self, kind: type[T], *path: str) -> T | None:
+        """A field that only `ha` reports."""
+        return dig(self.status, kind, "ha", *path)
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    scope: str
+    cluster: Cluster  # empty if etcd could not be read
+    nodes: Mapping[str, Node]
+    etcd_error: str | None = None
+
+    @property
+    def settings(self) -> Settings:
+        return settings_from(self.cluster.config)[0]
+
+    @property
+    def leader(self) -> Node | None:
+        return self.nodes.get(self.cluster.leader or "")
+
+    @property
+    def standbys(self) -> list[Node]:
+        return [node for node in self.nodes.values() if node.name != self.cluster.leader]
+
+    @property
+    def voters(self) -> frozenset[str]:
+        sync = self.cluster.sync
+        return sync.voters if sync and self.settings.synchronous else frozenset()
+
+    @property
+    def head(self) -> int:
+        """The furthest position that the leader is known to have reached."""
+        position = self.leader.latest.position if self.leader else None
+        return max(position or 0, self.cluster.status.position)
+
+    def lag(self, position: int | None) -> int | None:
+        return None if position is None or not self.head else max(0, self.head - position)
