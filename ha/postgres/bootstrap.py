@@ -155,7 +155,9 @@ async def _private_server(pg: PostgresConfig, private: Path) -> AsyncIterator[st
         "unix_socket_directories": str(private),
     }
     control = await asyncio.to_thread(read_control, pg)
-    command = server_command(pg, control.minimums)
+    # Without hot standby, this is the one limit that recovery needs as high as the backup's.
+    prepared = "max_prepared_transactions"
+    command = server_command(pg, {prepared: control.minimums[prepared]})
     command += [*(f"--{name}={value}" for name, value in settings.items()), PRIVATE]
     server = asyncio.create_task(run(command, timeout_s=BULK_TIMEOUT_S))
     try:

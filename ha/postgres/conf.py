@@ -122,7 +122,7 @@ def _supply_missing(pg: PostgresConfig) -> bool:
     """The first postgresql.conf becomes the base file; after a clone, backups fill the gaps."""
     missing = [name for name in _users_files(pg) if not (pg.config_dir / name).exists()]
     for name in missing:
-        sources = [pg.data_dir / name, pg.data_dir / f"{name}.backup"]
+        sources = [pg.data_dir / f"{name}.backup", pg.data_dir / name]
         if name == BASE:
             sources = [pg.config_dir / MAIN, *sources, pg.data_dir / MAIN]
         texts = (text for text in map(read_file, sources) if text is not None)

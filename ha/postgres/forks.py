@@ -95,12 +95,17 @@ def save_fork(wal: LocalWal, past: list[Span], fork_lsn: int) -> Fork | None:
     spans = [kept for span in lost if (kept := _still_present(wal, past, span))]
     if not spans:
         return None
-    # After a failed attempt the first copy stands: crash recovery has since added to the WAL.
+    # An earlier attempt may have saved it already, or a part: crash recovery adds to the WAL.
     identity = (control.system_id, lost[0].timeline, fork_lsn)
-    for earlier in saved_forks(pg):
-        same = (earlier.system_id, earlier.timeline, earlier.fork_lsn) == identity
-        if same and _holds_same_wal(earlier, wal, past):
-            return earlier
+    earlier = [
+        fork
+        for fork in saved_forks(pg)
+        if (fork.system_id, fork.timeline, fork.fork_lsn) == identity
+        and fork.spans[0].begin >= spans[0].begin
+        and _ends_in_local_wal(fork, wal, past)
+    ]
+    if earlier and earlier[-1].end_lsn == past[-1].end:
+        return earlier[-1]
     number = max((int(path.name[:6]) for path in _directories(pg)), default=0) + 1
     path = state_dir(pg) / "forks" / f"{number:06}-timeline-{lost[0].timeline}"
     fork = Fork(
@@ -108,6 +113,8 @@ def save_fork(wal: LocalWal, past: list[Span], fork_lsn: int) -> Fork | None:
     )
     with reporting(f"save the forked WAL in {path.parent}"):
         _write(fork, wal, past)
+        for part in earlier:
+            delete(part.path)
         for old in _directories(pg)[:-KEPT]:
             delete(old)
     return fork
@@ -127,12 +134,11 @@ def _still_present(wal: LocalWal, past: list[Span], span: Span) -> Span | None:
     return Span(span.timeline, begin, span.end) if begin < span.end else None
 
 
-def _holds_same_wal(fork: Fork, wal: LocalWal, past: list[Span]) -> bool:
-    """Whether the earlier copy ends in WAL that is still here, with at most checkpoints after."""
+def _ends_in_local_wal(fork: Fork, wal: LocalWal, past: list[Span]) -> bool:
     size = fork.segment_bytes
     start = _segment_starts(fork.spans[-1], size)[-1]
     copy = fork.path / segment_name(fork.spans[-1].timeline, start, size)
-    if not copy.exists() or past[-1].end - fork.end_lsn > wal.control.page_bytes:
+    if not copy.exists() or fork.end_lsn > past[-1].end:
         return False
     return copy.read_bytes()[: fork.end_lsn - start] == wal.read(past, start, fork.end_lsn)
 
