@@ -160,7 +160,7 @@ def set_names(agent: Agent, server: Postgres, action: actions.SetNames) -> Steps
 
 
 def stop(agent: Agent, server: Postgres, action: actions.Stop) -> Steps:
-    while server.role is Role.PRIMARY and not server.world.fence_works:
+    while server.unstoppable:
         yield 0.5
     yield 0.05 if action.planned else 0.002
     if action.grace and server.pid is not None:

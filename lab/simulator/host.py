@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ha.core.events import Guarded, Node
-from ha.core.local import Role
 from ha.core.permit import CLOCK_DRIFT
 from lab.simulator.agent import Agent
 from lab.simulator.postgres import Postgres
@@ -52,7 +51,7 @@ class Host:
         if self.agent:
             self.agent.when_awake(self.agent.tell, self.guard)
         server = self.postgres
-        if server.pid == armed.pid and (self.world.fence_works or server.role is Role.STANDBY):
+        if server.pid == armed.pid and not server.unstoppable:
             self.world.say(f"{self.name}'s guard fences PostgreSQL")
             server.kill()
 

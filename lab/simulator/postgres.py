@@ -49,6 +49,10 @@ class Postgres:
     def writable(self) -> bool:
         return not self.in_recovery and self.serving and not self.closing
 
+    @property
+    def unstoppable(self) -> bool:
+        return self.role is Role.PRIMARY and not (self.world.fence_works or self.world.healed)
+
     def start(self, pid: int, names: StandbyNames | None) -> None:
         self.pid, self.clean, self.names, self.names_obeyed = pid, False, names, names or NO_WAIT
         self.replayed = max(1, self.wal.end - 30 * RECORD)

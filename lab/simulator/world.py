@@ -43,6 +43,7 @@ class World:
         self.random, self.loop, self.settings = Random(seed), Loop(), settings
         self.new_id = count(1).__next__
         self.fence_works = True
+        self.healed = False
         self.reaction_time = 0.002  # events this close together share one decision
         self.network = Network(self.random)
         self.etcd = Etcd(self.loop, self._keys_changed)
@@ -129,16 +130,18 @@ class World:
         self._holds.append(Hold(matches))
         return self._holds[-1]
 
-    def holds_back(self, host: Host, action: Action, *delivery: Any) -> bool:
+    def holds_back(
+        self, host: Host, action: Action, deliver: Callable[..., None], *args: Any
+    ) -> bool:
         for hold in self._holds:
             if hold.active and hold.matches(host.name, action):
-                hold.held.append(partial(*delivery))
+                hold.held.append(partial(deliver, *args))
                 return True
         return False
 
     def heal(self) -> None:
         self.say("the faults stop")
-        self.on_decision = None
+        self.on_decision, self.healed = None, True
         self.network.heal()
         self.etcd.resume()
         while self._holds:
