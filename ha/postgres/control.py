@@ -44,7 +44,7 @@ def read_control(pg: PostgresConfig) -> Control:
     # A running server may be writing the file just then, which shows as a bad checksum.
     for _ in range(3):
         output = _controldata(pg)
-        if "WARNING" not in output:
+        if "warning" not in output.lower():
             break
     else:
         raise PostgresError(

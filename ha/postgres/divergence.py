@@ -62,6 +62,8 @@ async def compare(wal: LocalWal, past: list[Span], conn_url: str) -> Divergence 
         twice = f"two promotions both chose timeline {common.timeline}"
         return Divergence(past, timeline, common.begin, twice)
     ahead = common.timeline == timeline and ours.end > common.end
+    if ahead and wal.unstarted_copy and ours == past[-1]:
+        return None  # pg_rewind notes how far its source had written, flushed or not
     if ahead or await _differs(wal, past, conn_url, closing):
         lacks = f"the primary lacks WAL that this node has on the same timeline {common.timeline}"
         return Divergence(past, timeline, None, lacks)

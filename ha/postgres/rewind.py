@@ -6,6 +6,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from ha.config.model import PostgresConfig
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 
 _CHECKPOINT_TIMEOUT_S = 600.0
 _CHECKPOINT_POLL_S = 0.1
+_FLUSH_TIMEOUT_S = 2.0
 _HOPELESS = re.compile(
     r"could not find previous WAL record|could not read WAL record|could not restore file|"
     r"could not find common ancestor|needs to use either data checksums|"
@@ -179,7 +181,12 @@ async def _pg_rewind(pg: PostgresConfig, conn_url: str) -> None:
         if isinstance(error, PostgresError):
             raise (RewindImpossible(str(error)) if touched else _judged(error)) from None
         raise
-    await finish(_complete, pg, own)
+    flush = asyncio.create_task(_flush_primary(pg, conn_url))
+    try:
+        await finish(_complete, pg, own)
+        await flush
+    finally:
+        flush.cancel()
     if not touched:
         raise RewindImpossible("pg_rewind sees no fork, though the WAL differs from the primary's")
 
@@ -196,6 +203,17 @@ async def _run_pg_rewind(pg: PostgresConfig, conn_url: str, watch: Callable[[str
             await finish(write_file, settings, render({"restore_command": restore}))
             command += ["--restore-target-wal", f"--config-file={settings}"]
         await run(command, timeout_s=BULK_TIMEOUT_S, env=env, on_line=watch)
+
+
+async def _flush_primary(pg: PostgresConfig, conn_url: str) -> None:
+    """The rewound server opens only once it has all that the primary had written just now.
+
+    An idle primary would leave the last of that unflushed, and so unsent, for 15 seconds.
+    An empty commit sends it on its way.
+    """
+    with suppress(PostgresError):
+        async with connect(pg, pg.rewind, conn_url, timeout_s=_FLUSH_TIMEOUT_S) as connection:
+            await connection.execute("SELECT pg_current_xact_id()")
 
 
 def _judged(error: PostgresError) -> PostgresError:

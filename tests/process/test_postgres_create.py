@@ -171,6 +171,10 @@ async def test_pgbackrest_clones_and_bootstraps(servers, tmp_path):
         },
         pg_hba=("local all all trust", "host all,replication all samehost scram-sha-256"),
     )
+    version = subprocess.check_output(["pgbackrest", "version"], text=True).split()[1]
+    needed = {15: 0, 16: 47, 17: 54}.get(inspect(a.pg).major, 57)
+    if int(version.split(".")[1]) < needed:
+        pytest.skip(f"pgBackRest {version} is older than this PostgreSQL")
     login = (f"--pg1-port={a.pg.port}", "--pg1-user=admin", "--pg1-socket-path=/tmp")
     a.sql("CREATE TABLE t AS SELECT 1 AS id")
     for step in ("stanza-create", "backup"):

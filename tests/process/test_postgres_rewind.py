@@ -290,6 +290,16 @@ async def test_end_of_wal_at_a_segment_boundary_and_before_a_torn_record(servers
     assert await end_of_wal(a.pg) == end
 
 
+async def test_rewound_server_counts_as_following_before_its_source_has_flushed(servers):
+    a, b = await servers.pair()
+    await fork(a, b, "INSERT INTO t VALUES (100)")
+    b.sql("CHECKPOINT", "ALTER SYSTEM SET wal_writer_delay = '10s'", "SELECT pg_reload_conf()")
+    with b.connect() as session:
+        session.execute("BEGIN; INSERT INTO public.t VALUES (3)")
+        await rewind(a.pg, b.url)
+        assert not await diverged(a.pg, b.url)
+
+
 async def test_only_the_newest_five_forks_are_kept(servers):
     a = await servers.stopped()
     wal = LocalWal(a.pg)
