@@ -1,5 +1,7 @@
 """The base of every error that the lab explains in one sentence."""
 
+from ha.errors import HaError
 
-class LabError(Exception):
+
+class LabError(HaError):
     pass

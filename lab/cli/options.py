@@ -1,0 +1,77 @@
+"""Options that several commands share."""
+
+import functools
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from lab.stand import AGENTS, PROFILES, Stand
+
+Command = Callable[..., None]
+
+name_option = click.option(
+    "--name", default="lab", envvar="LAB_NAME", show_default=True, help="Which lab."
+)
+runs_option = click.option(
+    "--runs",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="runs",
+    show_default=True,
+    help="Where runs are saved.",
+)
+results_option = click.option(
+    "--results",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="results",
+    show_default=True,
+    help="Where the generated pages go.",
+)
+
+_STAND_OPTIONS = [
+    click.option("--agent", type=click.Choice(AGENTS), default="ha", show_default=True),
+    click.option(
+        "--profile", type=click.Choice(list(PROFILES)), default="default", show_default=True
+    ),
+    click.option("--nodes", type=click.IntRange(2, 7), default=3, show_default=True),
+    click.option("--postgres", type=click.IntRange(15, 18), default=17, show_default=True),
+    click.option("--patroni-version", "patroni", default=Stand.patroni, show_default=True),
+    click.option("--ha-nodes", default=1, type=click.IntRange(1, 6), help="Of a mixed cluster."),
+    click.option("--etcd-apart/--etcd-on-nodes", default=True, help="Where etcd runs."),
+    click.option("--tls", is_flag=True, help="TLS and passwords on every connection."),
+    click.option("--small-disk", is_flag=True, help="Small volumes, for the fault full-disk."),
+    click.option("--scale", type=click.IntRange(1, 200), default=5, help="Of pgbench's tables."),
+]
+_STAND_FIELDS = (
+    *("agent", "profile", "nodes", "postgres", "patroni", "ha_nodes"),
+    *("etcd_apart", "tls", "small_disk", "scale"),
+)
+
+
+def stand_options(command: Command) -> Command:
+    """Gives the command one argument, `stand`, for all the options that describe a cluster."""
+
+    @functools.wraps(command)
+    def with_stand(**options: Any) -> None:
+        stand = Stand(**{name: options.pop(name) for name in _STAND_FIELDS})
+        command(stand=stand, **options)
+
+    decorated: Command = with_stand
+    for option in reversed(_STAND_OPTIONS):
+        decorated = option(decorated)
+    return decorated
+
+
+def clean_up_on_signals() -> None:
+    """The first signal unwinds the stack like Ctrl-C; later ones must not cut clean-up short."""
+    endings = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+    def unwind(number: int, frame: object) -> None:
+        for ending in endings:
+            signal.signal(ending, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for ending in endings:
+        signal.signal(ending, unwind)

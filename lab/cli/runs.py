@@ -1,0 +1,101 @@
+"""Commands that measure, and report on what was measured."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from lab.cli.options import clean_up_on_signals, results_option, runs_option, stand_options
+from lab.stand import Stand
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def _show_verdict(folder: Path) -> bool:
+    from rich.console import Console
+
+    from lab.history import History
+    from lab.judge import judge
+    from lab.view import print_verdict
+
+    history = History.load(folder)
+    print_verdict(Console(), history, folder / "report.md")
+    return judge(history).passed
+
+
+@click.command()
+@click.argument("name", required=False)
+@click.option("--pgbench", "script", type=_FILE, help="A pgbench script to run as the load.")
+@click.option("--seed", type=int, help="Of the random phases.")
+@runs_option
+@stand_options
+def experiment(
+    name: str | None, script: Path | None, seed: int | None, runs: Path, stand: Stand
+) -> None:
+    """Run an experiment, or those in a .py file, on a new cluster; with no NAME, list them.
+
+    Exits 1 if an expectation fails.
+    """
+    from rich.console import Console
+
+    from lab import experiment as experiments
+    from lab.cluster import Cluster
+
+    if name is None:
+        for known in experiments.bundled().values():
+            click.echo(f"{known.name:<24}{known.description}")
+        return
+    clean_up_on_signals()
+    passed = True
+    for what in experiments.find(name):
+        folder = experiments.new_folder(runs, what.name, stand)
+        with Cluster.temporary(what.stand_from(stand), say=click.echo) as cluster:
+            experiments.carry_out(
+                what, cluster, folder, console=Console(), seed=seed, script=script
+            )
+        passed &= _show_verdict(folder)
+    sys.exit(not passed)
+
+
+@click.command()
+@click.argument("run", required=False, type=click.Path(exists=True, path_type=Path))
+@runs_option
+@results_option
+def report(run: Path | None, runs: Path, results: Path) -> None:
+    """Generate the pages of results from the saved runs, or judge one RUN again. No Docker."""
+    from lab.report import write_results, write_run_report
+
+    if run is None:
+        for page in write_results(runs, results):
+            click.echo(page)
+        return
+    folder = run if run.is_dir() else run.parent
+    write_run_report(folder)
+    sys.exit(not _show_verdict(folder))
+
+
+@click.command()
+@click.option("--quick", is_flag=True, help="Fewer runs and shorter noise: about 15 minutes.")
+@click.option("--only", multiple=True, metavar="PATTERN", help="Such as 'power-*/ha/default'.")
+@click.option("--calm-minutes", type=click.FloatRange(0.1, 60), help="Of each noise.  [default: 3]")
+@click.option("--tls", is_flag=True, help="TLS and passwords on every connection.")
+@runs_option
+@results_option
+def bench(
+    quick: bool,
+    only: tuple[str, ...],
+    calm_minutes: float | None,
+    tls: bool,
+    runs: Path,
+    results: Path,
+) -> None:
+    """Measure the outage of every scenario beside Patroni's, with calm and cost.
+
+    Runs that are already saved are kept, so an interrupted benchmark resumes; delete the folder
+    to start afresh. Exits 1 if a run broke or was unsafe; a missed target is only reported.
+    """
+    from lab.bench.runner import Plan, run_benchmark
+
+    clean_up_on_signals()
+    plan = Plan(quick, only, calm_minutes or (0.25 if quick else 3), tls)
+    sys.exit(not run_benchmark(plan, runs, results, click.echo))

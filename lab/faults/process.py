@@ -1,0 +1,104 @@
+"""Faults of single processes on a database host, and what an operator does to them."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from lab.cluster import Cluster
+from lab.errors import LabError
+from lab.faults.base import Fault
+from lab.files import DATA_DIR
+from lab.host import Host, wait_until
+
+# Each prints process ids.
+_FINDERS = {
+    "agent": "cat /run/lab/agent.pid",
+    "guard": "pgrep -f '^[^ ]*python.*guard/process.py'",
+    "postmaster": f"head -1 {DATA_DIR}/postmaster.pid",
+    "postgres": "pgrep -x postgres",
+}
+_AGENT_RUNS = "kill -0 $(cat /run/lab/agent.pid)"
+
+
+@dataclass
+class Signalled(Fault):
+    """`process` is `agent`, `guard`, `postmaster` or `postgres` (all of it), or several with +."""
+
+    SIGNAL: ClassVar[str]
+
+    process: str = "agent"
+
+    def _record(self) -> str:
+        return f"/run/lab/{self.NAME}-{self.process}"
+
+    def inject(self, cluster: Cluster, host: Host) -> None:
+        names = self.process.split("+")
+        if unknown := set(names) - _FINDERS.keys():
+            raise LabError(f"No process {unknown.pop()!r}: choose from {', '.join(_FINDERS)}.")
+        find = " && ".join(_FINDERS[name] for name in names)
+        host.shell(f"({find}) >{self._record()}; kill -{self.SIGNAL} $(cat {self._record()}) || :")
+
+    def _states(self, host: Host) -> str:
+        return host.shell(f"ps -o state= -p $(paste -sd, {self._record()}) || :")
+
+
+@dataclass
+class KillProcess(Signalled):
+    """kill -9 of the agent, the guard or PostgreSQL. The heal starts a dead agent again."""
+
+    NAME = "kill-process"
+    SIGNAL = "KILL"
+
+    def holds(self, cluster: Cluster, host: Host) -> bool:
+        return not self._states(host).strip("Z\n")
+
+    def heal(self, cluster: Cluster, host: Host) -> None:
+        host.shell(f"{_AGENT_RUNS} 2>/dev/null || /opt/images/start-agent")
+
+
+@dataclass
+class StopAgent(KillProcess):
+    """SIGTERM to the agent, as `systemctl stop` sends it."""
+
+    NAME = "stop-agent"
+    SIGNAL = "TERM"
+
+
+@dataclass
+class FreezeProcess(Signalled):
+    """SIGSTOP to the agent, the guard or PostgreSQL."""
+
+    NAME = "freeze-process"
+    SIGNAL = "STOP"
+
+    def holds(self, cluster: Cluster, host: Host) -> bool:
+        # The fence may already have ended a process that was frozen.
+        return not self._states(host).strip("TZ\n")
+
+    def heal(self, cluster: Cluster, host: Host) -> None:
+        host.succeeds(f"kill -CONT $(cat {self._record()})")
+
+
+@dataclass
+class Switchover(Fault):
+    """Asks the leader to hand over, to `candidate` if one is named."""
+
+    NAME = "switchover"
+
+    candidate: str = field(default="")
+
+    def inject(self, cluster: Cluster, host: Host) -> None:
+        body = {"leader": host.name, **({"candidate": self.candidate} if self.candidate else {})}
+        status, text = cluster.rest(host.name, "POST", "/switchover", body)
+        if status != 200:
+            raise LabError(f"{host.name} refused the switchover with {status}: {text}")
+
+    def holds(self, cluster: Cluster, host: Host) -> bool:
+        return cluster.present.leader not in (None, host.name)
+
+
+def swap_agent(cluster: Cluster, node: str, agent: str) -> None:
+    """Stops the node's agent, and starts the other one on the same file and data."""
+    host = cluster[node]
+    host.shell("kill $(cat /run/lab/agent.pid)")
+    wait_until(lambda: not host.succeeds(_AGENT_RUNS), 60, f"The agent on {node} did not stop")
+    host.shell('printf %s "$1" >/etc/lab/agent; /opt/images/start-agent', agent)

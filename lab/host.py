@@ -1,0 +1,139 @@
+"""One container of a lab cluster, reached through the Docker API alone."""
+
+import io
+import tarfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from docker.errors import APIError
+from docker.models.containers import Container
+
+from lab.errors import LabError
+
+_POSTGRES_UID = 999
+
+
+def wait_until(condition: Callable[[], object], timeout_s: float, failure: str) -> None:
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        if time.monotonic() > deadline:
+            raise LabError(f"{failure} within {timeout_s:g} s.")
+        time.sleep(0.02)
+
+
+def lines_of(chunks: Iterable[bytes]) -> Iterator[str]:
+    rest = b""
+    for chunk in chunks:
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield from (line.decode(errors="replace") for line in lines)
+
+
+class CommandFailed(LabError):
+    pass
+
+
+class Host:
+    def __init__(self, name: str, address: str, container: Container) -> None:
+        self.name = name
+        self.address = address
+        self.container = container
+
+    @property
+    def api(self) -> Any:
+        assert self.container.client
+        return self.container.client.api
+
+    @property
+    def status(self) -> str:
+        """Docker's word: "running", "paused" or "exited"."""
+        return str(self.api.inspect_container(self.container.id)["State"]["Status"])
+
+    def run(
+        self,
+        *command: str,
+        user: str = "root",
+        timeout_s: float = 50,
+        env: Mapping[str, str] | None = None,
+    ) -> str:
+        """The command's standard output. Raises CommandFailed."""
+        try:
+            code, output = self.container.exec_run(
+                ["timeout", "-k", "1", str(timeout_s), *command],
+                user=user,
+                environment=dict(env or {}),
+                demux=True,
+            )
+        except APIError as error:
+            raise CommandFailed(f"{self.name} runs no commands: {error.explanation}") from error
+        out, errors = ((part or b"").decode(errors="replace").strip() for part in output)  # type: ignore[union-attr]
+        if code:
+            raise CommandFailed(f"{command[0]} on {self.name} exited with {code}: {errors or out}")
+        return out
+
+    def shell(self, script: str, *arguments: str) -> str:
+        return self.run("sh", "-ec", script, "sh", *arguments)
+
+    def succeeds(self, script: str) -> bool:
+        with suppress(CommandFailed):
+            self.shell(script)
+            return True
+        return False
+
+    def sql(self, statement: str, timeout_s: float = 50) -> str:
+        """Runs SQL as the superuser, and returns the rows as psql prints them unaligned."""
+        psql = ["psql", "-h", "/run/postgresql", "-XAtq", "-v", "ON_ERROR_STOP=1", "-c", statement]
+        return self.run(*psql, user="postgres", timeout_s=timeout_s)
+
+    def put(self, files: Mapping[str, str]) -> None:
+        """Writes files under /etc/lab."""
+        archive = io.BytesIO()
+        with tarfile.open(fileobj=archive, mode="w") as tar:
+            for path, text in files.items():
+                entry = tarfile.TarInfo(f"lab/{path}")
+                entry.size = len(text.encode())
+                if path.endswith(("postgres.key", "pgpass")):  # refused if others can read them
+                    entry.uid, entry.mode = _POSTGRES_UID, 0o600
+                tar.addfile(entry, io.BytesIO(text.encode()))
+        self.container.put_archive("/etc", archive.getvalue())
+
+    def spawn(self, command: Sequence[str], on_line: Callable[[str], None]) -> "Program":
+        return Program(self, command, on_line)
+
+
+class Program:
+    """A command that goes on in a container, with its output read line by line."""
+
+    def __init__(self, host: Host, command: Sequence[str], on_line: Callable[[str], None]) -> None:
+        self.host = host
+        wrapped = ["sh", "-c", 'echo $$; exec "$@"', "sh", *command]
+        created = host.api.exec_create(host.container.id, wrapped)
+        self._stream = host.api.exec_start(created, stream=True)
+        lines = lines_of(self._stream)
+        self._pid = next(lines, "")
+        self._reader = threading.Thread(target=self._read, args=[lines, on_line], daemon=True)
+        self._reader.start()
+
+    def _read(self, lines: Iterator[str], on_line: Callable[[str], None]) -> None:
+        with suppress(OSError):
+            for line in lines:
+                on_line(line)
+
+    @property
+    def running(self) -> bool:
+        return self._reader.is_alive()
+
+    def wait(self, condition: Callable[[], bool]) -> None:
+        """Until the condition holds or the program has ended."""
+        wait_until(lambda: condition() or not self.running, 30, "A program did not start")
+
+    def stop(self) -> None:
+        """Returns once its last line has been read."""
+        if self.running:
+            with suppress(CommandFailed):  # its container may be frozen, or going down
+                self.host.shell(f"kill {self._pid}")
+                self._reader.join(10)
+        with suppress(OSError):
+            self._stream.close()

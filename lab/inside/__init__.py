@@ -1,0 +1,1 @@
+"""Programs that run in the lab's containers and print history events."""

@@ -1,0 +1,126 @@
+"""The workloads. Each prints one event per operation, and runs until SIGTERM or its time limit.
+
+Usage: clients SECONDS WORKLOAD [NODE]
+"""
+
+import itertools
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from lab.inside.common import emit, now, settings
+from lab.inside.link import Link
+
+LOOPBACK = "127.0.0.1"
+OUTSIDE_PERIOD_S = 0.02
+INSIDE_PERIOD_S = 0.5
+PROBE_PERIOD_S = 0.01
+BANK_PERIOD_S = 0.1
+INSIDE_FIRST_ID = 10**9
+BANK_TOTAL = 1000
+
+
+def ticks(period_s: float) -> Iterator[None]:
+    while True:
+        began = now()
+        yield
+        time.sleep(max(0, began + period_s - now()))
+
+
+class Writer:
+    """Inserts unique ids. A write that is under way at the end is reported as unknown."""
+
+    def __init__(self, client: str, first_id: int) -> None:
+        self._client = client
+        self._ids = itertools.count(first_id)
+        self._in_flight: dict[int, tuple[float, str]] = {}
+        self._lock = threading.Lock()
+        self._reported_at = now()
+
+    def write_to(self, node: str, host: str, period_s: float) -> None:
+        """Each node has a thread, so that one that hangs keeps no write from the others."""
+        link = Link(host)
+        for _ in ticks(period_s):
+            if not link.open():
+                continue
+            with self._lock:
+                write_id = next(self._ids)
+                self._in_flight[write_id] = now(), node
+            row = link.row(b"SELECT lab_write(%s)", [write_id])
+            with self._lock:
+                if row is None:
+                    self._report(write_id, "unknown")
+                elif row[0]:
+                    self._report(write_id, "warning" if link.warned else "acknowledged")
+                elif now() > self._reported_at + 2 * period_s:
+                    self._report(write_id, "failed")  # a standby's refusal matters in an outage
+                self._in_flight.pop(write_id, None)
+
+    def _report(self, write_id: int, outcome: str) -> None:
+        sent, node = self._in_flight.pop(write_id)
+        end = self._reported_at = now()
+        emit("write", sent, end=end, client=self._client, id=write_id, node=node, outcome=outcome)
+
+    def end(self) -> None:
+        self._lock.acquire()  # for good: nothing more may be sent
+        for write_id in list(self._in_flight):
+            self._report(write_id, "unknown")
+
+
+def probe(node: str) -> None:
+    link, last = Link(LOOPBACK, "-c synchronous_commit=local"), ""
+    for _ in ticks(PROBE_PERIOD_S):
+        opened = link.open()
+        sent, row = now(), link.row(b"SELECT lab_probe(%s)", [node])
+        outcome = "unknown" if opened and row is None else "failed"
+        if row and row[0]:
+            outcome = "acknowledged"
+        if outcome != last or outcome == "acknowledged":
+            emit("probe", sent, end=now(), node=node, outcome=outcome)
+        last = outcome
+
+
+def transfer(node: str) -> None:
+    link = Link(node)
+    for _ in ticks(BANK_PERIOD_S):
+        if link.open():
+            payer, payee = random.sample(range(1, 11), 2)
+            link.row(b"SELECT lab_transfer(%s, %s, %s)", [payer, payee, random.randint(1, 20)])
+
+
+def audit(node: str) -> None:
+    link = Link(node)
+    sql = b"""SELECT pg_is_in_recovery(), sum(balance)::bigint, (SELECT value FROM lab_counter)
+              FROM lab_accounts"""
+    for _ in ticks(BANK_PERIOD_S):
+        sent = now()
+        if link.open() and (row := link.row(sql)):
+            standby, total, counter = row
+            emit("bank", sent, end=now(), node=node, total=total, expected=BANK_TOTAL)
+            if not standby:
+                emit("read", sent, end=now(), node=node, client="outside", value=counter)
+
+
+def main(seconds: str, workload: str, node: str = "") -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    writer = Writer(workload, INSIDE_FIRST_ID if workload == "inside" else 1)
+    nodes = settings()["nodes"]
+    jobs: dict[str, list[tuple[Callable[..., None], tuple[object, ...]]]] = {
+        "outside": [(writer.write_to, (name, name, OUTSIDE_PERIOD_S)) for name in nodes],
+        "inside": [(writer.write_to, (node, LOOPBACK, INSIDE_PERIOD_S))],
+        "probe": [(probe, (node,))],
+        "bank": [(job, (name,)) for name in nodes for job in (transfer, audit)],
+    }
+    for job, arguments in jobs[workload]:
+        threading.Thread(target=job, args=arguments, daemon=True).start()
+    signal.sigtimedwait([signal.SIGTERM], float(seconds))
+    writer.end()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,46 @@
+"""A client's connection to one node, which comes back by itself."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import psycopg
+
+from lab.inside.common import settings
+
+
+class Link:
+    def __init__(self, host: str, options: str = "", patience_s: int = 4) -> None:
+        self.warned = False  # the last commit's wait for a standby was cancelled
+        self._connection: psycopg.Connection[tuple[Any, ...]] | None = None
+        self._conninfo = psycopg.conninfo.make_conninfo(
+            host=host,
+            user="postgres",
+            password=settings()["password"],
+            options=options,
+            connect_timeout=2,
+            keepalives_idle=1,
+            keepalives_interval=1,
+            tcp_user_timeout=patience_s * 1000,
+        )
+
+    def open(self) -> bool:
+        if self._connection is None or self._connection.closed:
+            self._connection = None
+            with suppress(psycopg.Error):
+                self._connection = psycopg.connect(self._conninfo, autocommit=True)
+                self._connection.add_notice_handler(self._notice)
+        return self._connection is not None
+
+    def _notice(self, notice: psycopg.errors.Diagnostic) -> None:
+        self.warned |= "wait for synchronous replication" in (notice.message_primary or "")
+
+    def row(self, sql: bytes, arguments: Sequence[object] = ()) -> tuple[Any, ...] | None:
+        """None if the statement failed, in which case it may have committed all the same."""
+        self.warned = False
+        if self._connection is None:
+            return None
+        try:
+            return self._connection.execute(sql, arguments or None).fetchone()
+        except psycopg.Error:
+            return None

@@ -1,0 +1,75 @@
+"""What a lab cluster is made of."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lab.errors import LabError
+
+AGENTS = ("ha", "patroni", "mixed")
+
+_PATRONI_DEFAULTS = {
+    "ttl": 30,
+    "loop_wait": 10,
+    "retry_timeout": 10,
+    "maximum_lag_on_failover": 1048576,
+    "synchronous_mode": False,
+    "failsafe_mode": False,
+}
+SHORTEST_TIMINGS = {"ttl": 20, "loop_wait": 1, "retry_timeout": 3}
+
+# Each is laid over the agent's own defaults for a new cluster.
+PROFILES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "fast": {"peer_lease": 0.75},
+    "article": _PATRONI_DEFAULTS,
+    "short": _PATRONI_DEFAULTS | SHORTEST_TIMINGS,
+    "tuned": SHORTEST_TIMINGS
+    | {
+        "synchronous_mode": "quorum",
+        "failsafe_mode": True,
+        "primary_start_timeout": 0,
+        "peer_lease": 0,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Stand:
+    agent: str = "ha"
+    profile: str = "default"
+    nodes: int = 3
+    postgres: int = 17
+    patroni: str = "4.1.5"
+    ha_nodes: int = 1  # how many run `ha` when the agent is "mixed"
+    etcd_apart: bool = True  # False: on the first three database hosts
+    tls: bool = False  # with client certificates and passwords, for etcd, REST and PostgreSQL
+    small_disk: bool = False  # a volume in memory, which a fault may fill
+    scale: int = 5  # of pgbench
+    dcs: Mapping[str, Any] = field(default_factory=dict)  # laid over the profile
+    local: Mapping[str, Any] = field(default_factory=dict)  # laid over every node's file
+    tags: Mapping[str, Any] = field(default_factory=dict)  # of the last node
+    label: str = ""  # names the profile in reports, when `dcs` is a user's
+
+    def __post_init__(self) -> None:
+        if self.agent not in AGENTS:
+            raise LabError(f"No agent {self.agent!r}: choose one of {', '.join(AGENTS)}.")
+        if self.profile not in PROFILES:
+            raise LabError(f"No profile {self.profile!r}: choose one of {', '.join(PROFILES)}.")
+        if not 2 <= self.nodes <= 7:
+            raise LabError(f"A lab cluster has 2 to 7 nodes, not {self.nodes}.")
+        if not self.etcd_apart and self.nodes < 3:
+            raise LabError("etcd on the database hosts needs at least 3 nodes.")
+
+    @property
+    def node_names(self) -> list[str]:
+        return [f"pg{number}" for number in range(1, self.nodes + 1)]
+
+    @property
+    def etcd_names(self) -> list[str]:
+        return ["etcd1", "etcd2", "etcd3"] if self.etcd_apart else self.node_names[:3]
+
+    def agent_of(self, node: str) -> str:
+        if self.agent != "mixed":
+            return self.agent
+        return "ha" if self.node_names.index(node) < self.ha_nodes else "patroni"
