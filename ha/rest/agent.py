@@ -29,7 +29,7 @@ class Agent(Protocol):
     def signal(self, signal: Signal) -> None: ...
 
     def announce(self, details: Mapping[str, Any]) -> None:
-        """Sets extra fields of the member key, such as `scheduled_restart`."""
+        """Replaces the extra fields of the member key, such as `scheduled_restart`; {} clears."""
 
     def reload(self) -> None:
         """Reads the configuration files again, as on SIGHUP."""

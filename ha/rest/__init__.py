@@ -1,0 +1,1 @@
+"""The REST port: Patroni's API, and the calls between members."""
