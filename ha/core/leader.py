@@ -49,7 +49,8 @@ def lead(turn: Turn, tenure: Tenure) -> None:
         return
     if not state.has_view or not _holds_key(turn, tenure):
         return
-    voters.keep_peer_lease(turn, tenure)
+    if tenure.promoting:  # a promotion would have to wait for the declaration
+        voters.keep_peer_lease(turn, tenure)
     if state.local.role is Role.PRIMARY and state.local.ready:
         if not restart_if_asked(turn):
             voters.keep_voters(turn, tenure)

@@ -133,6 +133,10 @@ class Agent:
         if self._tasks.get(lane) is not task:
             return
         steps, action, began = task
+        if self.host.flaky and self.world.random.random() < 0.2:
+            del self._tasks[lane]
+            self.loop.after(0.001, self.when_awake, self._finish, action, began, Failed("error"))
+            return
         try:
             delay = next(steps) * (0.5 + self.world.random.random())
         except StopIteration as end:

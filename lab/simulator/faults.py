@@ -6,7 +6,7 @@ from typing import Any
 from ha.core.actions import Action, Write
 from ha.core.events import Signal
 from ha.core.local import Role
-from ha.core.settings import SyncMode
+from ha.core.settings import SyncMode, Tags
 from lab.simulator.host import Host
 from lab.simulator.network import ETCD
 from lab.simulator.world import World
@@ -56,6 +56,29 @@ def hang_postgres(world: World, host: Host, lasts: float) -> str:
 def slow_postgres(world: World, host: Host, lasts: float) -> str:
     host.postgres.replay_delay = host.postgres.checkpointer_delay = lasts / 4
     return f"{host.name}'s replay and checkpointer run {lasts / 4:g} s late"
+
+
+def kill_guard(world: World, host: Host, lasts: float) -> str:
+    host.kill_guard()
+    return f"{host.name}'s guard is killed"
+
+
+def fail_actions(world: World, host: Host, lasts: float) -> str:
+    host.flaky = True
+    world.loop.after(lasts, setattr, host, "flaky", False)
+    return f"{host.name}'s actions on PostgreSQL fail at random for {lasts:g} s"
+
+
+def retag(world: World, host: Host, lasts: float) -> str:
+    upstream = world.random.choice(list(world.hosts))
+    tags = world.random.choice(
+        (Tags(failover_priority=0), Tags(sync_priority=0), Tags(replicatefrom=upstream), Tags(2, 2))
+    )
+    host.retag(tags)
+    return (
+        f"{host.name} is tagged failover_priority {tags.failover_priority}, "
+        f"sync_priority {tags.sync_priority}, replicatefrom {tags.replicatefrom}"
+    )
 
 
 def _cut(world: World, links: set[tuple[str, str]], lasts: float) -> None:
@@ -180,6 +203,9 @@ WEIGHTS: dict[Fault, float] = {
     kill_postgres: 2,
     hang_postgres: 1,
     slow_postgres: 1,
+    kill_guard: 0.5,
+    fail_actions: 1,
+    retag: 1.5,
     partition: 5,
     bad_link: 2,
     stall_wal: 2,

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ha.core.events import Guarded, Node
 from ha.core.permit import CLOCK_DRIFT
+from ha.core.settings import Tags
 from lab.simulator.agent import Agent
 from lab.simulator.postgres import Postgres
 
@@ -21,6 +23,7 @@ class Host:
         self.rate = 1 + world.random.choice((-0.49, 0, 0.49)) * CLOCK_DRIFT
         self._boot_time = world.random.uniform(100, 1000)
         self.powered, self.frozen = True, False
+        self.flaky = False
         self.agent: Agent | None = None
         self.postgres = Postgres(self)
         self.guard = Guarded()
@@ -54,6 +57,16 @@ class Host:
         if server.pid == armed.pid and not server.unstoppable:
             self.world.say(f"{self.name}'s guard fences PostgreSQL")
             server.kill()
+
+    def kill_guard(self) -> None:
+        """The kernel fences for it, and the agent starts another."""
+        if not self.frozen and self.guard.deadline is not None:
+            self._fire(self.guard)
+
+    def retag(self, tags: Tags) -> None:
+        self.node = replace(self.node, tags=tags)
+        if agent := self.agent:
+            agent.when_awake(lambda: agent.tell(self.node))
 
     def start_agent(self) -> None:
         if self.agent is None and self.powered and not self.frozen:

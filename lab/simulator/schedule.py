@@ -1,6 +1,6 @@
 """One seed: a cluster, a few seconds of faults, and the recovery from them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 
 from ha.core.actions import Action, Note
@@ -53,6 +53,8 @@ def run(seed: int, nodes: int | None = None) -> Outcome:
         _inject_faults(world)
         world.heal()
         world.settle()
+        if world.random.random() < 0.2:
+            _lose_the_leader(world)
     except Violation as violation:
         return Outcome(seed, world, violation)
     return Outcome(seed, world, None)
@@ -74,6 +76,14 @@ def _draw_world(seed: int, nodes: int | None) -> World:
         failsafe_mode=random.random() < 0.6,
     )
     world = World(nodes, settings, seed)
+    rewinds, pre_promote = random.random() < 0.85, random.random() < 0.15
+    for host in world.hosts.values():
+        host.node = replace(
+            host.node,
+            may_rewind=rewinds,
+            may_replace_diverged=not rewinds,
+            has_pre_promote=pre_promote,
+        )
     world.reaction_time = random.choice((0, 0.002, 0.002, 0.01))
     world.fence_works = not (settings.synchronous and random.random() < 0.2)
     world.say(
@@ -87,11 +97,13 @@ def _draw_world(seed: int, nodes: int | None) -> World:
 
 def _inject_faults(world: World) -> None:
     """Some faults come at random, and some just after a decision, when they hurt most."""
-    random, ambushes = world.random, world.random.randint(0, 4)
+    random, ambushes = world.random, world.random.choice((0, 2, 4, 10))
     active = True
+    # A few kinds at a time meet in ways that an even mix of them all rarely does.
+    kinds = random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=random.choice((3, 5, 30)))
 
     def strike(host: Host) -> None:
-        fault = random.choices(list(WEIGHTS), list(WEIGHTS.values()))[0]
+        fault = random.choice(kinds)
         if active and (text := fault(world, host, random.choice((0.3, 1, 2.5, 4, 8)))):
             world.say(text)
 
@@ -102,10 +114,24 @@ def _inject_faults(world: World) -> None:
             world.loop.after(random.choice((0, 0.001, 0.02, 0.08)), strike, host)
 
     world.on_decision = ambush
-    for _ in range(random.randint(2, 5)):
+    for _ in range(random.choice((2, 3, 4, 6, 12))):
         leader = world.hosts.get(world.etcd.view.leader or "")
         anyone = random.choice(list(world.hosts.values()))
         strike(leader if leader and random.random() < 0.5 else anyone)
         world.loop.run(random.choice((0.02, 0.3, 1, 2.5)) * random.uniform(0.5, 1.5))
     world.loop.run(random.choice((0.5, 2.5, 2.5, 7)))
     active = False
+
+
+def _lose_the_leader(world: World) -> None:
+    """A cluster that has recovered can fail over again, and in good time."""
+    view, settings = world.etcd.view, world.settings
+    world.hosts[view.leader or ""].power_off()
+    world.say(f"{view.leader} loses power for good")
+    lease = view.sync.peer_lease if view.sync else 0
+    limit = (lease or 2 * settings.ttl) + settings.retry_timeout + settings.patience + 1
+    takeovers, end = world.judge.takeovers, world.loop.now + limit
+    while world.judge.takeovers == takeovers:
+        if world.loop.now > end:
+            raise Violation("speed", f"nobody took over within {limit:g} s")
+        world.loop.run(0.25)

@@ -11,7 +11,7 @@ from ha.core.actions import Action
 from ha.core.cluster import CONFIG, FAILOVER, LEADER, Cluster, Request
 from ha.core.events import Node, Signal
 from ha.core.promises import address_of
-from ha.core.settings import Settings, SyncMode
+from ha.core.settings import Settings, SyncMode, Tags
 from lab.simulator.etcd import Etcd
 from lab.simulator.host import Host
 from lab.simulator.judge import Judge
@@ -151,6 +151,8 @@ class World:
             server.hung, server.replay_delay, server.checkpointer_delay = False, 0, 0
             if host.guard.fired and server.pid == host.guard.pid:
                 server.kill()
+            host.flaky = False
+            host.retag(Tags())
             host.revive()
         if self.settings.pause:
             self.configure(pause=False)
