@@ -1,6 +1,7 @@
 """Finds out whether this node holds WAL that the primary does not."""
 
 import asyncio
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
 import psycopg
@@ -16,6 +17,18 @@ _TIMEOUT_S = 10.0
 _SAMPLE_BYTES = 512
 _XLOG_DATA_HEADER_BYTES = 25
 _WAL_REMOVED = b"58P01"
+
+
+class Diverged(PostgresError):
+    def __init__(self, cause: str, beyond_repair: bool = False) -> None:
+        super().__init__(cause)
+        self.beyond_repair = beyond_repair  # only a new clone can help
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    past: list[Span]
+    is_primary: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,19 +49,34 @@ async def diverged(pg: PostgresConfig, conn_url: str) -> bool:
     return await compare(wal, past, conn_url) is not None
 
 
-async def diverged_running(pg: PostgresConfig, conn_url: str, timeline: int, position: int) -> bool:
-    """The same for a running standby.
-
-    `position` is how far it has replayed. What it has received may end in half a record, past
-    the fork and harmless.
-    """
+async def compare_running(
+    pg: PostgresConfig, conn_url: str, timeline: int, position: int
+) -> tuple[Source, bool]:
+    """The source, which may be a standby, and whether this running standby cannot follow it."""
     wal = await asyncio.to_thread(LocalWal, pg)
     past = await asyncio.to_thread(wal.past_at, timeline, position)
-    return await compare(wal, past, conn_url) is not None
+    source = await _ask_source(wal, conn_url)
+    return source, await _compare(wal, past, source.past, conn_url) is not None
+
+
+async def lacks_wal(pg: PostgresConfig, conn_url: str, source: Source, position: int) -> bool:
+    """Whether the source has recycled the WAL that comes after this position."""
+    holder = next((span for span in source.past if span.begin <= position < span.end), None)
+    if holder is None:
+        return False
+    return await _fetch(pg, conn_url, Span(holder.timeline, position, position + 1)) is None
 
 
 async def compare(wal: LocalWal, past: list[Span], conn_url: str) -> Divergence | None:
-    theirs = await _primary_past(wal, conn_url)
+    source = await _ask_source(wal, conn_url)
+    if not source.is_primary:  # until it is promoted, its timeline is not settled
+        raise PostgresError("the leader has not been promoted yet")
+    return await _compare(wal, past, source.past, conn_url)
+
+
+async def _compare(
+    wal: LocalWal, past: list[Span], theirs: list[Span], conn_url: str
+) -> Divergence | None:
     timeline = theirs[-1].timeline
     shared = shared_past(past, theirs)
     if not shared:
@@ -95,24 +123,23 @@ async def _differs(wal: LocalWal, past: list[Span], conn_url: str, sample: Span 
     ours = await asyncio.to_thread(wal.read, past, sample.begin, sample.end)
     if not ours:
         return False
-    pg = wal.pg
-    async with connect(
-        pg, pg.replication, conn_url, timeout_s=_TIMEOUT_S, replication="true"
-    ) as connection:
-        theirs = await _stream(connection.pgconn, sample)
+    theirs = await _fetch(wal.pg, conn_url, sample)
     return theirs is not None and theirs != ours
 
 
-async def _primary_past(wal: LocalWal, conn_url: str) -> list[Span]:
+async def _fetch(pg: PostgresConfig, conn_url: str, span: Span) -> bytes | None:
+    async with _replication(pg, conn_url) as connection:
+        return await _stream(connection.pgconn, span)
+
+
+def _replication(pg: PostgresConfig, conn_url: str) -> AbstractAsyncContextManager[Connection]:
+    return connect(pg, pg.replication, conn_url, timeout_s=_TIMEOUT_S, replication="true")
+
+
+async def _ask_source(wal: LocalWal, conn_url: str) -> Source:
     pg = wal.pg
-    async with connect(
-        pg,
-        pg.replication,
-        conn_url,
-        timeout_s=_TIMEOUT_S,
-        replication="true",
-        target_session_attrs="primary",  # until it is promoted, its timeline is not settled
-    ) as connection:
+    async with _replication(pg, conn_url) as connection:
+        is_primary = connection.info.parameter_status("in_hot_standby") == "off"
         system_id, timeline, position = (await _ask(connection, "IDENTIFY_SYSTEM"))[:3]
         if system_id != wal.control.system_id:
             raise PostgresError(
@@ -122,7 +149,7 @@ async def _primary_past(wal: LocalWal, conn_url: str) -> list[Span]:
         history = ""
         if int(timeline) > 1:
             _, history = await _ask(connection, f"TIMELINE_HISTORY {int(timeline)}")
-    return lineage(parse_history(history), int(timeline), parse_lsn(position))
+    return Source(lineage(parse_history(history), int(timeline), parse_lsn(position)), is_primary)
 
 
 async def _ask(connection: Connection, command: str) -> list[str]:

@@ -15,7 +15,7 @@ from ha.postgres.confsyntax import render
 from ha.postgres.conninfo import connect, program_login, session_options
 from ha.postgres.control import Control
 from ha.postgres.datadir import Kind, finish_filling, inspect, set_signal
-from ha.postgres.divergence import Divergence, compare, diverged, diverged_running
+from ha.postgres.divergence import Divergence, Diverged, compare
 from ha.postgres.files import SPARE, delete, entries, make_directory, write_file
 from ha.postgres.forks import Fork, save_fork
 from ha.postgres.postmaster import kill_leftovers, server_command, stale_lock_environment
@@ -31,8 +31,6 @@ from ha.postgres.programs import (
 )
 from ha.postgres.statedir import mark, unmark
 from ha.postgres.wal import LocalWal, WalMissing
-
-__all__ = ["Fork", "RewindImpossible", "diverged", "diverged_running", "rewind"]
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +52,9 @@ _OWN_FILE_BYTES = 1 << 20
 _OwnFiles = dict[Path, Path | tuple[bytes, int]]
 
 
-class RewindImpossible(PostgresError):
-    """Only a new clone can make this node follow the primary."""
+class RewindImpossible(Diverged):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"pg_rewind cannot help: {cause}", beyond_repair=True)
 
 
 async def rewind(pg: PostgresConfig, conn_url: str) -> Fork | None:

@@ -15,7 +15,8 @@ from ha.postgres.datadir import Kind, inspect, recall, remember
 from ha.postgres.forks import save_fork, saved_forks
 from ha.postgres.postmaster import Postmaster
 from ha.postgres.programs import PostgresError, program
-from ha.postgres.rewind import RewindImpossible, diverged, diverged_running, rewind
+from ha.postgres.divergence import compare_running, diverged
+from ha.postgres.rewind import RewindImpossible, rewind
 from ha.postgres.wal import LocalWal, end_of_wal
 from tests.support.postgres import script, until
 
@@ -134,7 +135,7 @@ async def test_cleanly_stopped_primary_needs_no_rewind(servers):
     assert await rewind(a.pg, b.url) is None
     await assert_follows(a, b)
     # The timeline that it reports may still be the old one.
-    assert not await diverged_running(a.pg, b.url, 1, a.lsn("pg_last_wal_replay_lsn"))
+    assert not (await compare_running(a.pg, b.url, 1, a.lsn("pg_last_wal_replay_lsn")))[1]
     await a.stop("immediate")
     assert not await diverged(a.pg, b.url)
 
@@ -169,7 +170,7 @@ async def test_standby_that_was_ahead_of_the_new_primary(servers, replayed, mode
     reached = "pg_last_wal_replay_lsn" if replayed else "pg_last_wal_receive_lsn"
     await until(lambda: c.lsn(reached) >= end)
     await fork(a, b, "SELECT")
-    assert await diverged_running(c.pg, b.url, 1, c.lsn("pg_last_wal_replay_lsn")) == replayed
+    assert (await compare_running(c.pg, b.url, 1, c.lsn("pg_last_wal_replay_lsn")))[1] == replayed
     await c.stop(mode)
     assert await diverged(c.pg, b.url)
     assert (await rewind(c.pg, b.url)).end_lsn >= end

@@ -1,0 +1,46 @@
+"""Quick looks into pg_wal, for what SQL does not tell about a standby."""
+
+import re
+import sys
+
+from ha.config.model import PostgresConfig
+from ha.postgres.files import entries
+from ha.postgres.lsn import segment_name
+from ha.postgres.programs import reporting
+
+_SEGMENT = re.compile("[0-9A-F]{24}")
+_PAGE_HEADER_BYTES = 24
+_SEGMENT_HEADER_BYTES = 40
+
+
+def newest_timeline(pg: PostgresConfig) -> int:
+    """The timeline of the last WAL written here; pg_control learns of it only later."""
+    with reporting(f"list the WAL in {pg.data_dir}"):
+        names = [path.name for path in entries(pg.data_dir / "pg_wal")]
+    return max((int(name[:8], 16) for name in names if _SEGMENT.fullmatch(name)), default=0)
+
+
+def only_half_a_record(
+    pg: PostgresConfig, timeline: int, begin: int, end: int, segment_bytes: int, page_bytes: int
+) -> bool:
+    """Whether the WAL from `begin`, the end of a record, to `end` holds no complete record."""
+
+    def past_header(position: int) -> int:
+        if position % page_bytes:
+            return position
+        return position + (
+            _PAGE_HEADER_BYTES if position % segment_bytes else _SEGMENT_HEADER_BYTES
+        )
+
+    position = past_header(begin)
+    if position + 4 > end:
+        return True
+    path = pg.data_dir / "pg_wal" / segment_name(timeline, position, segment_bytes)
+    with reporting(f"read {path}"), path.open("rb") as segment:
+        segment.seek(position % segment_bytes)
+        left = int.from_bytes(segment.read(4), sys.byteorder)
+    while left > 0 and position <= end:
+        position = past_header(position)
+        on_page = min(left, page_bytes - position % page_bytes)
+        position, left = position + on_page, left - on_page
+    return position > end

@@ -1,0 +1,76 @@
+"""Makes the server's replication slots match what the core wants."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ha.config.model import Config, PermanentSlot
+from ha.core.actions import KeepSlots
+from ha.postgres.lsn import format_lsn
+from ha.postgres.programs import PostgresError
+from ha.postgres.session import Session
+
+_TIMEOUT_S = 10.0
+_FAILOVER_SLOTS_FROM = 170000
+_LIST = """
+SELECT json_build_object(
+  'name', slot_name, 'type', slot_type, 'database', database, 'plugin', plugin,
+  'busy', active OR temporary, 'position', restart_lsn - '0/0',
+  -- On a standby, the xmin of an idle slot would hold back the primary's vacuum for good.
+  'spoilt', wal_status = 'lost' OR (pg_is_in_recovery() AND xmin IS NOT NULL))
+FROM pg_replication_slots
+"""
+
+
+async def keep_slots(session: Session, config: Config, action: KeepSlots) -> None:
+    """Logical slots are never dropped: their consumers could not get the changes back."""
+    found = {slot["name"]: slot for (slot,) in await session.query(_LIST, timeout=_TIMEOUT_S)}
+    steps: list[tuple[str, list[object]]] = []
+    for name, slot in list(found.items()):
+        if slot["type"] != "physical" or slot["busy"] or _ignored(config, slot):
+            continue
+        target = action.slots.get(name)
+        if slot["spoilt"] if name in action.slots else action.drop_others:
+            steps.append(("SELECT pg_drop_replication_slot(%s)", [name]))
+            del found[name]
+        elif target and slot["position"] and target > slot["position"]:
+            steps.append(("SELECT pg_replication_slot_advance(%s, %s)", [name, format_lsn(target)]))
+    create = "SELECT pg_create_physical_replication_slot(%s, true)"
+    steps += [(create, [name]) for name in sorted(action.slots.keys() - found.keys())]
+
+    problems = []
+    for sql, arguments in steps:
+        try:
+            await session.query(sql, arguments, timeout=_TIMEOUT_S)
+        except PostgresError as error:
+            problems.append(str(error))
+    if problems:
+        raise PostgresError("; ".join(problems))
+    for logical in config.slots:
+        if logical.database and logical.name not in found:
+            await _create_logical(config, logical)
+
+
+def _ignored(config: Config, slot: Mapping[str, Any]) -> bool:
+    return any(
+        all(slot.get(field) == value for field, value in pattern.items())
+        for pattern in config.ignore_slots
+    )
+
+
+async def _create_logical(config: Config, slot: PermanentSlot) -> None:
+    """On the primary only; PostgreSQL's own slot synchronisation copies it to the standbys."""
+    session = Session(lambda: replace(config.postgres, database=slot.database or ""))
+    try:
+        asked = "SELECT pg_is_in_recovery(), current_setting('server_version_num')::int"
+        [(standby, version)] = await session.query(asked, timeout=_TIMEOUT_S)
+        if version < _FAILOVER_SLOTS_FROM:
+            raise PostgresError(
+                f"not creating the logical slot {slot.name}: before PostgreSQL 17 it cannot "
+                "survive a failover, and a new one would skip changes in silence"
+            )
+        if not standby:
+            create = "SELECT pg_create_logical_replication_slot(%s, %s, failover => true)"
+            await session.query(create, [slot.name, slot.plugin], timeout=_TIMEOUT_S)
+    finally:
+        await session.close()

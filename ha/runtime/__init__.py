@@ -1,0 +1,1 @@
+"""Joins the core to the adapters: events in, actions out."""
