@@ -50,6 +50,7 @@ DETAILS = (
     "pending_restart",
     "pending_restart_reason",
     "scheduled_restart",
+    "checkpoint_after_promote",
 )
 _LEGACY_STATUS = "optime/leader"
 _STRICT_PLACEHOLDERS = {"", "*", "__patroni_strict_sync_replica_placeholder__"}
