@@ -209,7 +209,7 @@ def _stand_again(turn: Turn, election: Election, sync: Sync) -> None:
         return
     # A flush that ended on a page boundary may have cut a record that was never completed.
     slack = 0 if recorded % WAL_PAGE else state.settings.maximum_lag_on_failover
-    ahead = [name for name, r in _rivals(election).items() if _is_ahead(r, state)]
+    ahead = [name for name, r in _rivals(election).items() if _is_ahead(r, state, True)]
     if local.role is Role.PRIMARY:  # it moves on, so a later report proves nothing
         ahead = [name for name, r in _rivals(election).items() if r.timeline > local.timeline]
     if local.position < recorded - slack or local.timeline < state.view.timeline:

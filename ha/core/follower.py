@@ -60,7 +60,8 @@ def follow(turn: Turn) -> None:
     state = turn.state
     local, guard = state.local, state.guard
     leader = current_leader(state, turn.now)
-    if local.pid is not None and guard and (guard.fired or guard.deadline is not None):
+    armed = guard is not None and (guard.fired or guard.deadline is not None)
+    if local.pid is not None and armed:
         turn.insist(Stop(0, reason="stopping PostgreSQL: its permit ran out"))
     elif local.role is Role.PRIMARY:
         _stop_unless_adopting(turn)
@@ -76,7 +77,7 @@ def follow(turn: Turn) -> None:
         turn.wait("the cluster is paused, so PostgreSQL stays stopped", "ha resume")
     elif not state.has_view and not state.etcd_lost(turn.now):
         turn.wait("waiting for etcd")
-    elif not turn.idle("memory"):
+    elif armed or not turn.idle("guard") or not turn.idle("memory"):
         return
     elif local.data is Data.READY and state.damage is not Damage.BEYOND_REPAIR:
         _start(turn, leader)

@@ -70,8 +70,11 @@ def key_changes(state: State, lease: int, sync: Sync | None) -> dict[str, object
     }
     if sync is not None or SYNC in state.view.revisions:
         changes[SYNC] = sync
-    if state.view.status.released_by:
-        changes[STATUS] = replace(state.view.status, released_by=None)
+    # The last leader's position may include WAL that no commit waited for, and that is now void.
+    status = state.view.status
+    position = min(status.position, state.local.position or status.position)
+    if status.released_by or position < status.position:
+        changes[STATUS] = replace(status, position=position, released_by=None)
     return changes
 
 

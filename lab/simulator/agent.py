@@ -122,7 +122,10 @@ class Agent:
                 result = Failed("cancelled", cancelled=True)
                 self.loop.after(0.001, self.when_awake, self._finish, *cancelled[1:], result)
         elif isinstance(action, actions.Exit):
-            if action.failed:
+            if action.failed and not self.host.term:
+                self.world.say(f"an operator empties {self.host.name}, whose bootstrap came second")
+                self.host.wipe()
+            elif action.failed:
                 raise Violation("recovery", f"{self.host.name} gave up: {action.reason}")
             self.host.kill_agent()
             self.loop.after(1, self.host.start_agent)

@@ -23,7 +23,7 @@ class Host:
         self.rate = 1 + world.random.choice((-0.49, 0, 0.49)) * CLOCK_DRIFT
         self._boot_time = world.random.uniform(100, 1000)
         self.powered, self.frozen = True, False
-        self.flaky = False
+        self.flaky = self.scrapped = False
         self.agent: Agent | None = None
         self.postgres = Postgres(self)
         self.guard = Guarded()
@@ -107,6 +107,6 @@ class Host:
         self.postgres.erase()
 
     def revive(self) -> None:
-        self.powered = True
+        self.powered = not self.scrapped
         self.thaw()
         self.start_agent()

@@ -126,7 +126,9 @@ def _inject_faults(world: World) -> None:
 def _lose_the_leader(world: World) -> None:
     """A cluster that has recovered can fail over again, and in good time."""
     view, settings = world.etcd.view, world.settings
-    world.hosts[view.leader or ""].power_off()
+    leader = world.hosts[view.leader or ""]
+    leader.scrapped = True
+    leader.power_off()
     world.say(f"{view.leader} loses power for good")
     lease = view.sync.peer_lease if view.sync else 0
     limit = (lease or 2 * settings.ttl) + settings.retry_timeout + settings.patience + 1

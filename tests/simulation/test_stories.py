@@ -227,3 +227,35 @@ def test_a_listed_member_counts_though_its_key_is_gone():
     world.network.wal_stalled.clear()
     wait_for(world, lambda: writers(world) == ["b"], 45)
     assert world.hosts["b"].postgres.wal.holds(world.hosts["c"].postgres.wal)
+
+
+# Faults that seeded schedules found.
+
+
+def test_a_deposed_primarys_longer_wal_does_not_block_the_last_leader():
+    world = cluster(2)
+    world.fence_works = False
+    world.isolate("a")
+    wait_for(world, lambda: commits_on(world, "b"))
+    world.hosts["b"].power_off()
+    world.loop.run(35)
+    world.hosts["a"].power_off()
+    world.heal()
+    world.settle()
+    assert writers(world) == ["b"]
+
+
+def test_a_new_leader_is_not_held_to_its_predecessors_position():
+    world = cluster()
+    world.network.wal_stalled.update("bc")
+    world.loop.run(1)
+    world.hosts["a"].postgres.kill()
+    wait_for(world, lambda: world.etcd.view.leader == "b")
+    assert world.etcd.view.status.position <= world.hosts["b"].postgres.wal.end
+
+
+def test_a_fenced_server_is_not_restarted_under_the_fired_guard():
+    world = cluster(1)
+    world.hosts["a"].kill_guard()
+    wait_for(world, lambda: commits_on(world, "a"), 0.9)
+    assert Stop not in kinds(world, "a")
