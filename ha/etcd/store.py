@@ -1,5 +1,6 @@
 """One cluster's keys in etcd, as the core's values."""
 
+import asyncio
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any
@@ -55,7 +56,7 @@ class Store:
         if not cluster.revision_of(CONFIG):
             raise ConfigMissing(f"etcd has no {self.prefix}{CONFIG}: no leader has written it yet")
         wanted = change(deepcopy(dict(cluster.config or {})))
-        if problems := problems_in(wanted, cluster.config):
+        if problems := await asyncio.to_thread(problems_in, wanted, cluster.config):
             raise ConfigError(problems)
         if cluster.config is not None and encode(CONFIG, wanted) == encode(CONFIG, cluster.config):
             return wanted

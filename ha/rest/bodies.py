@@ -14,7 +14,9 @@ from ha.etcd.fields import check_depth
 from ha.rest.wire import MAX_BODY
 
 BODY_TIMEOUT_S = 3.0
-MAX_VALUES = 2000  # checking a configuration takes time by its values, not by its bytes
+# Every agent must be able to read a configuration between two heartbeats.
+MAX_VALUES = 4000
+MAX_TEXT = 8192
 
 
 class Refusal(Exception):
@@ -62,14 +64,26 @@ async def read_object(
                 body = await request.content.read()
         except TimeoutError:
             raise Refusal(408, f"The body did not arrive in {BODY_TIMEOUT_S:g} s") from None
-    if body.count(b",") > MAX_VALUES:
-        raise Refusal(413, f"The body has more than {MAX_VALUES} commas")
     with checking_request():
         document = orjson.loads(body.decode("utf-8-sig"))
         if not isinstance(document, dict) or (required and not document):
             raise ValueError("expected a JSON object with at least one field")
+        _check_size(document)
         check_depth(document)
     return document
+
+
+def _check_size(document: object) -> None:
+    values = [document]
+    for value in values:
+        if isinstance(value, dict):
+            values += [*value, *value.values()]
+        elif isinstance(value, list):
+            values += value
+        elif isinstance(value, str) and len(value) > MAX_TEXT:
+            raise Refusal(413, f"The body has a text of more than {MAX_TEXT} characters")
+        if len(values) > MAX_VALUES:
+            raise Refusal(413, f"The body has more than {MAX_VALUES} keys and values")
 
 
 def future_time(text: object, action: str) -> datetime:
