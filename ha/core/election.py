@@ -195,6 +195,14 @@ def _stand_without_voters(turn: Turn, election: Election) -> None:
             _acquire(turn, election)
 
 
+def _outvoted_timeline(state: State) -> int:
+    """The last timeline, if another node began it: this node was elected over it since."""
+    history = state.view.history
+    return (
+        state.view.timeline if history and history[-1].new_leader not in (None, state.name) else 0
+    )
+
+
 def _stand_again(turn: Turn, election: Election, sync: Sync) -> None:
     """The node that `/sync` names holds every commit, unless its disk went back in time."""
     state = turn.state
@@ -209,10 +217,12 @@ def _stand_again(turn: Turn, election: Election, sync: Sync) -> None:
         return
     # A flush that ended on a page boundary may have cut a record that was never completed.
     slack = 0 if recorded % WAL_PAGE else state.settings.maximum_lag_on_failover
-    ahead = [name for name, r in _rivals(election).items() if _is_ahead(r, state, True)]
+    outvoted = _outvoted_timeline(state)
+    rivals = {n: r for n, r in _rivals(election).items() if not 0 < r.timeline <= outvoted}
+    ahead = [name for name, r in rivals.items() if _is_ahead(r, state, True)]
     if local.role is Role.PRIMARY:  # it moves on, so a later report proves nothing
-        ahead = [name for name, r in _rivals(election).items() if r.timeline > local.timeline]
-    if local.position < recorded - slack or local.timeline < state.view.timeline:
+        ahead = [name for name, r in rivals.items() if r.timeline > local.timeline]
+    if local.position < recorded - slack or (not outvoted and local.timeline < state.view.timeline):
         _blocked(turn, "its data is older than what it once published", "all since then")
     elif ahead:
         _blocked(turn, f"{ahead[0]} is ahead of this node", f"those that only {ahead[0]} holds")

@@ -246,7 +246,10 @@ def _publish_status(turn: Turn, tenure: Tenure) -> None:
 def _publish_history(turn: Turn) -> None:
     state = turn.state
     view, forks = state.view, state.local.history
-    if not forks or view.timeline == forks[-1].timeline + 1:
+    if not forks:
+        return
+    # A predecessor's promotion may have picked the same number.
+    if view.timeline == forks[-1].timeline + 1 and view.history[-1].new_leader == state.name:
         return
     recorded = {(fork.timeline, fork.position): fork for fork in view.history}
     time = datetime.fromtimestamp(turn.wall_time, UTC).isoformat()

@@ -240,6 +240,9 @@ def test_a_deposed_primarys_longer_wal_does_not_block_the_last_leader():
     world.hosts["b"].power_off()
     world.loop.run(35)
     world.hosts["a"].power_off()
+    world.network.heal()
+    world.hosts["a"].revive()
+    world.loop.run(3)
     world.heal()
     world.settle()
     assert writers(world) == ["b"]
@@ -255,7 +258,40 @@ def test_a_new_leader_is_not_held_to_its_predecessors_position():
 
 
 def test_a_fenced_server_is_not_restarted_under_the_fired_guard():
-    world = cluster(1)
-    world.hosts["a"].kill_guard()
-    wait_for(world, lambda: commits_on(world, "a"), 0.9)
-    assert Stop not in kinds(world, "a")
+    world = cluster(2, sync_mode=SyncMode.OFF)
+    world.switch_over("b")
+    wait_for(world, lambda: Promote in kinds(world, "b"))
+    world.loop.run(0.02)
+    world.hosts["b"].kill_guard()
+    world.settle()
+    assert Stop not in kinds(world, "b")
+
+
+def test_a_winner_that_crashes_before_it_leaves_an_old_timeline_resumes():
+    world = cluster()
+    world.network.wal_stalled.update("bc")
+    world.hosts["a"].power_off()
+    wait_for(world, lambda: writers(world) == ["b"])
+    world.loop.run(0.5)
+    world.hosts["b"].power_off()
+    wait_for(world, lambda: world.etcd.view.leader == "c", 40)
+    world.hosts["c"].power_off()
+    world.heal()
+    world.settle()
+    assert world.etcd.view.history[-1].new_leader == "c"
+
+
+def test_a_leader_whose_disk_went_back_in_time_does_not_resume():
+    world = cluster(2)
+    world.switch_over("b")
+    wait_for(world, lambda: commits_on(world, "b"))
+    world.settle()
+    server = world.hosts["b"].postgres
+    snapshot = server.wal
+    world.loop.run(1)
+    world.hosts["a"].freeze_agent()
+    world.hosts["b"].power_off()
+    server.wal = snapshot
+    world.heal()
+    world.settle()
+    assert writers(world) == ["a"]
