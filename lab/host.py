@@ -129,11 +129,14 @@ class Program:
         """Until the condition holds or the program has ended."""
         wait_until(lambda: condition() or not self.running, 30, "A program did not start")
 
+    def signal(self, name: str) -> None:
+        self.host.shell(f"kill -{name} {self._pid}")
+
     def stop(self) -> None:
         """Returns once its last line has been read."""
         if self.running:
             with suppress(CommandFailed):  # its container may be frozen, or going down
-                self.host.shell(f"kill {self._pid}")
+                self.signal("TERM")
                 self._reader.join(10)
         with suppress(OSError):
             self._stream.close()

@@ -208,20 +208,23 @@ class Run:
         self.workloads.start("client", "divergence", self.first_leader, ended, fork)
         self.wait(lambda: self.history.of("divergence"), "The old WAL could not be read")
 
-    def recover(self, timeout_s: float = 120) -> None:
+    def settle(self, timeout_s: float = 120) -> None:
         """Heals every fault, and demands a whole cluster that takes writes."""
+        self.heal()
+        self.wait_for_writes()
+        self.cluster.wait_healthy(timeout_s)
+
+    def _recover(self) -> None:
         self.stop_timing()
         present, old = self.cluster.present, self.first_leader
         if present.leader not in (None, old) and present.role(old) != "streaming":
             self.mark("rejoin", old)
-        self.heal()
-        self.cluster.wait_healthy(timeout_s)
-        self.wait_for_writes()
+        self.settle()
 
     def finish(self, check_replicas: bool = False) -> Figures:
         """Recovers, stops the clients and reads the final primary. Later calls only repeat it."""
         if self._figures is None:
-            self.recover()
+            self._recover()
             self.workloads.stop()
             leader = self.leader
             self._note("final", node=leader, ids=self.workloads.ids_on(leader))

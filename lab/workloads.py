@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from lab.bundled import images_dir
@@ -99,14 +99,21 @@ class Workloads:
         output = self._cluster["client"].run(*arguments)
         return float(re.findall(r"tps = ([\d.]+)", output)[0])
 
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        in_parallel(lambda program: program.signal("STOP"), self._programs)
+        try:
+            yield
+        finally:
+            in_parallel(lambda program: program.signal("CONT"), self._programs)
+
     def ids_on(self, node: str) -> list[list[int]]:
         ranges: list[list[int]] = json.loads(self._cluster[node].sql(_ID_RANGES))
         return ranges
 
     def stop(self) -> None:
         programs, self._programs = self._programs, []
-        with suppress(LabError):
-            in_parallel(Program.stop, programs)
+        in_parallel(Program.stop, programs)
 
 
 def read_script(path: Path) -> str:

@@ -44,6 +44,7 @@ class Server:
         self.wiring = Wiring()
         self.postmaster: Postmaster | None = None
         self.session = Session(lambda: self.pg)
+        self.slot_session = Session(lambda: self.pg)  # looks must not queue behind it
         self.sight = Sight(self.session)
         self.memory = Memory()
         self.details: dict[str, Any] = {}
@@ -75,6 +76,7 @@ class Server:
             if self.postmaster and not self.postmaster.alive:
                 await kill_leftovers(self.pg)  # "stopped" must mean that nobody can commit
                 await self.session.close()
+                await self.slot_session.close()
                 self.postmaster, self.sight, self.details = None, Sight(self.session), {}
                 self.forget_disk()
             if self.postmaster is None and not self.busy and at > self._disk.at + _SURVEY_EVERY_S:

@@ -41,7 +41,10 @@ class Fence:
     async def arm(self, deadline: float, pid: int) -> Guarded:
         if not self.watchdog.active:
             ttl, margin = self.config.settings.ttl, self.config.watchdog.safety_margin
+            known = self.watchdog.problem
             self.watchdog.open(math.floor(ttl / 2 if margin < 0 else ttl - margin))
+            if self.watchdog.problem not in (None, known):
+                log.warning("%s", self.watchdog.problem)
         state = await (await self._connected()).arm(deadline, pid, "", _TIMEOUT_S)
         self.watchdog.pet()
         return Guarded(state.deadline, pid, state.fired)

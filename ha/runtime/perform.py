@@ -18,7 +18,6 @@ from ha.postgres.conninfo import write_pgpass
 from ha.postgres.forks import make_room
 from ha.postgres.programs import BULK_TIMEOUT_S, PostgresError, finish, run
 from ha.postgres.server import Server, Wiring
-from ha.postgres.session import Session
 from ha.postgres.slots import keep_slots
 from ha.rest.peers import Peers
 from ha.runtime.callbacks import Callbacks
@@ -39,7 +38,6 @@ class Performer:
     callbacks: Callbacks = field(default_factory=Callbacks)
 
     def __post_init__(self) -> None:
-        self._slot_session = Session(lambda: self.server.pg)
         self._checkpoint: asyncio.Task[None] | None = None
 
     async def perform(self, action: do.Action) -> object:
@@ -69,7 +67,7 @@ class Performer:
                 return await steering.prove(server, action.names)
             case do.KeepSlots():
                 await asyncio.to_thread(make_room, server.pg)
-                await keep_slots(self._slot_session, server.config, action)
+                await keep_slots(server.slot_session, server.config, action)
             case do.Remember():
                 await finish(memory.save, server.pg, server.config.name, action.memory)
                 server.memory = action.memory

@@ -1,14 +1,33 @@
 """Commands that measure, and report on what was measured."""
 
+import secrets
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from lab.cli.options import clean_up_on_signals, results_option, runs_option, stand_options
 from lab.stand import Stand
 
+if TYPE_CHECKING:
+    from lab.experiment import Experiment
+
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def _run_alone(
+    what: "Experiment", stand: Stand, runs: Path, folder: Path | None = None, **options: Any
+) -> Path:
+    from rich.console import Console
+
+    from lab.cluster import Cluster
+    from lab.experiment import carry_out, new_folder
+
+    folder = folder or new_folder(runs, what.name, stand)
+    with Cluster.temporary(what.stand_from(stand), say=click.echo) as cluster:
+        carry_out(what, cluster, folder, console=Console(), **options)
+    return folder
 
 
 def _show_verdict(folder: Path) -> bool:
@@ -36,24 +55,41 @@ def experiment(
 
     Exits 1 if an expectation fails.
     """
-    from rich.console import Console
-
     from lab import experiment as experiments
-    from lab.cluster import Cluster
 
     if name is None:
         for known in experiments.bundled().values():
             click.echo(f"{known.name:<24}{known.description}")
         return
     clean_up_on_signals()
-    passed = True
-    for what in experiments.find(name):
-        folder = experiments.new_folder(runs, what.name, stand)
-        with Cluster.temporary(what.stand_from(stand), say=click.echo) as cluster:
-            experiments.carry_out(
-                what, cluster, folder, console=Console(), seed=seed, script=script
-            )
-        passed &= _show_verdict(folder)
+    folders = [
+        _run_alone(what, stand, runs, seed=seed, script=script) for what in experiments.find(name)
+    ]
+    sys.exit(not all([_show_verdict(folder) for folder in folders]))  # noqa: C419 - show each
+
+
+@click.command()
+@click.option("--seed", type=click.IntRange(0), help="The same seed gives the same schedule.")
+@click.option("--minutes", type=click.FloatRange(0.1, 180), default=5, show_default=True)
+@runs_option
+@stand_options
+def chaos(seed: int | None, minutes: float, runs: Path, stand: Stand) -> None:
+    """Inject random overlapping faults, heal them, demand recovery, and judge the history.
+
+    The schedule is saved beside the report as an experiment file. Exits 1 unless the run is safe.
+    """
+    from lab import experiment as experiments
+    from lab.chaos import source
+
+    clean_up_on_signals()
+    seed = secrets.randbelow(2**31) if seed is None else seed
+    folder = experiments.new_folder(runs, "chaos", stand)
+    folder.mkdir(parents=True)
+    schedule = folder / "schedule.py"
+    schedule.write_text(source(seed, minutes, stand))
+    _run_alone(experiments.load(schedule)[0], stand, runs, folder, seed=seed)
+    passed = _show_verdict(folder)
+    click.echo(f"Replay or edit seed {seed} with the same options: lab experiment {schedule}")
     sys.exit(not passed)
 
 

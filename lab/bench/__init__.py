@@ -1,0 +1,1 @@
+"""The benchmark: client outage, calm under noise, and cost, beside Patroni."""
