@@ -3,9 +3,8 @@
 import asyncio
 import json
 import os
-from base64 import b64encode
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,19 +12,27 @@ from urllib.parse import urljoin
 
 import aiohttp
 
-from ha.cli.output import Exit, Refusal, names, without_login
+from ha.cli.output import Exit, Refusal, names, progress, without_login
 from ha.cli.survey import Node, Survey, dig
+from ha.clock import now
 from ha.config import ClientConfig, load_client
+from ha.config.model import EtcdConfig
 from ha.core.cluster import Cluster
-from ha.etcd.client import EtcdClient
+from ha.etcd.client import EtcdClient, EtcdError
 from ha.etcd.keys import spelled
 from ha.etcd.store import Store
+from ha.rest.access import basic_auth
 from ha.tls import client_context
 
 ETCD_TIMEOUT_S = 2.5  # outlasts an election in etcd
 MEMBER_TIMEOUT_S = 1.5
+ORDER_TIMEOUT_S = 10.0
 POLL_S = 0.2
 REPLY_LIMIT_BYTES = 2**20
+_HINTS = {
+    401: " (check ctl.authentication or restapi.authentication)",
+    403: " (check its restapi.allowlist and ctl.certfile, or run this on a member's host)",
+}
 
 
 class NoAnswer(Refusal):
@@ -82,7 +89,8 @@ class Connection:
         if not dig(status, str, "state"):
             return replace(node, status={}, error=f"its reply (HTTP {reply.status}) is no status")
         name, scope = (dig(status, str, "patroni", key) for key in ("name", "scope"))
-        if scope not in (None, self.config.scope) or (node.name and name not in (None, node.name)):
+        pairs = ((name, node.name), (scope, self.config.scope))
+        if any(said and expected and said != expected for said, expected in pairs):
             return replace(node, status={}, error=f"{name} of {scope} answers at its address")
         return replace(node, name=node.name or name or node.api_url, status=status, error=None)
 
@@ -97,7 +105,7 @@ class Connection:
         """Raises `NoAnswer`. Reads need no password, so they carry none."""
         login, headers = self.config.ctl.login, {}
         if login and method != "GET":
-            headers["Authorization"] = _basic(f"{login.username}:{login.password}")
+            headers["Authorization"] = basic_auth(login)
         limits = aiohttp.ClientTimeout(total=timeout, connect=MEMBER_TIMEOUT_S)
         try:
             url = urljoin(without_login(api_url), path)
@@ -119,19 +127,62 @@ class Connection:
         except aiohttp.ClientError as error:
             raise NoAnswer(str(error)) from None
 
-    async def until(self, node: Node, done: Callable[[Node], bool], timeout: float) -> bool:
-        """Asks a member again and again."""
+    async def order(
+        self,
+        node: Node,
+        method: str,
+        path: str,
+        body: Mapping[str, Any] | None = None,
+        timeout: float = ORDER_TIMEOUT_S,
+    ) -> str:
+        """Asks a member for a change, once. Returns its words, or raises `Refusal`."""
         try:
-            async with asyncio.timeout(timeout):
-                while not done(await self.ask(node)):
+            async with _ticking(lambda: f"waiting for {node.name} to reply"):
+                reply = await self.request(method, node.api_url, path, body, timeout)
+        except NoAnswer as error:
+            if not error.sent:
+                raise Refusal(f"cannot reach {node.name}: {error}") from None
+            doubt = "it may have acted all the same; see `ha list`"
+            raise Refusal(f"{node.name}: {error}; {doubt}", Exit.UNKNOWN) from None
+        words = " ".join(reply.text.split())[:500]
+        if reply.status in (200, 202):
+            return words
+        hint = _HINTS.get(reply.status, "")
+        code = Exit.UNKNOWN if reply.status == 503 and "status unknown" in words else Exit.FAILED
+        raise Refusal(f"{node.name} refused (HTTP {reply.status}): {words}{hint}", code)
+
+    async def settle(self, pending: Callable[[Survey], str | None], timeout: float) -> Survey:
+        """Looks again and again until `pending` names nothing more to wait for."""
+        awaited: str | None = "an answer from etcd"
+        try:
+            async with asyncio.timeout(timeout), _ticking(lambda: f"waiting for {awaited}"):
+                while True:
+                    with suppress(EtcdError):
+                        survey = await self.survey()
+                        if (awaited := pending(survey)) is None:
+                            return survey
                     await asyncio.sleep(POLL_S)
         except TimeoutError:
-            return False
-        return True
+            message = f"the change was accepted, but {timeout:g} s passed waiting for {awaited}"
+            raise Refusal(message, Exit.UNKNOWN) from None
 
 
-def _basic(credentials: str) -> str:
-    return f"Basic {b64encode(credentials.encode()).decode()}"
+@asynccontextmanager
+async def _ticking(describe: Callable[[], str]) -> AsyncIterator[None]:
+    """Shows progress once something has taken a second, and then ever more rarely."""
+
+    async def tick() -> None:
+        began, pause = now(), 1.0
+        while True:
+            await asyncio.sleep(pause)
+            progress(f"  {now() - began:.0f} s: {describe()}")
+            pause = min(2 * pause, 15)
+
+    ticker = asyncio.create_task(tick())
+    try:
+        yield
+    finally:
+        ticker.cancel()
 
 
 def members_named(survey: Survey, wanted: Iterable[str]) -> list[Node]:
@@ -143,10 +194,13 @@ def members_named(survey: Survey, wanted: Iterable[str]) -> list[Node]:
 
 
 @asynccontextmanager
-async def connect(path: Path | None) -> AsyncIterator[Connection]:
-    if path is None and not any(variable.startswith("PATRONI_") for variable in os.environ):
+async def connect(path: Path | None, needs_etcd: bool) -> AsyncIterator[Connection]:
+    if path or any(variable.startswith("PATRONI_") for variable in os.environ):
+        config = load_client(path, os.environ)
+    elif needs_etcd:
         raise Refusal("name the cluster's YAML with -c FILE, or set HA_CONFIG_FILE", Exit.USAGE)
-    config = load_client(path, os.environ)
+    else:
+        config = ClientConfig(scope="", prefix="", etcd=EtcdConfig(urls=()))
     context = client_context(config.ctl.tls, config.ctl.insecure)
     # A kept connection could go stale during a prompt, and a change must not be sent twice.
     connector = aiohttp.TCPConnector(ssl=context, force_close=True)

@@ -10,9 +10,10 @@ from ha.cli.connection import Connection
 from ha.cli.output import Exit, Outcome, names, size, table
 from ha.cli.survey import Node, Survey
 from ha.config.model import Address
-from ha.core.settings import SyncMode
 from ha.etcd.keys import iso_time
 from ha.postgres.lsn import format_lsn
+from ha.rest.cluster import standby_role
+from ha.rest.guarantee import Guarantee, Level, guarantee
 
 _HEADER = ("Member", "Host", "Role", "State", "TL", "Receive LSN", "Lag", "Replay LSN", "Lag")
 
@@ -26,12 +27,14 @@ def listing(survey: Survey) -> Outcome:
     if request and request.scheduled_at is not None:
         at = iso_time(request.scheduled_at)
         scheduled = {"at": at, "from": request.leader, "to": request.candidate}
+    promised = _guarantee(survey)
     data = {
         "scope": survey.scope,
         "leader": survey.cluster.leader,
         "pause": survey.settings.pause,
         "scheduled_switchover": scheduled,
-        "guarantee": guarantee(survey),
+        "guarantee": promised.sentence,
+        "guarantee_level": promised.level,
         "members": [_member(survey, node) for node in survey.nodes.values()],
         "damaged": survey.cluster.damaged,
     }
@@ -43,17 +46,13 @@ def listing(survey: Survey) -> Outcome:
     return Outcome(data, list(_lines(data)), code)
 
 
-def guarantee(survey: Survey) -> str:
-    """What etcd's keys promise, whichever agent wrote them."""
-    sync, settings = survey.cluster.sync, survey.settings
-    if not settings.synchronous:
-        return "asynchronous: a failover can lose acknowledged commits"
-    if sync is None or not sync.voters:
-        if settings.sync_strict:
-            return "synchronous, strict, with no voter: commits wait until there is one"
-        return "synchronous, with no voter: only the leader is sure to hold every commit"
-    lease = f"peer lease {sync.peer_lease:g} s" if sync.peer_lease else "no peer lease"
-    return f"synchronous: each commit waits for {sync.copies} of {names(sync.voters)}; {lease}"
+def _guarantee(survey: Survey) -> Guarantee:
+    """Only the leader knows whether its guard is armed."""
+    leader, cluster = survey.leader, survey.cluster
+    fenced = leader is not None and leader.latest.is_ha
+    if leader and leader.own(str, "guarantee_level") == Level.UNFENCED:
+        fenced = False
+    return guarantee(cluster.sync, survey.settings, cluster.leader, fenced)
 
 
 def _role(survey: Survey, node: Node) -> str:
@@ -61,9 +60,7 @@ def _role(survey: Survey, node: Node) -> str:
         return "standby_leader" if node.latest.role == "standby_leader" else "leader"
     if node.is_primary:
         return "primary_without_key"
-    if node.name in survey.voters:
-        return "quorum_standby" if survey.settings.sync_mode is SyncMode.QUORUM else "sync_standby"
-    return "replica"
+    return standby_role(survey.cluster, survey.settings, node.name)
 
 
 def _member(survey: Survey, node: Node) -> dict[str, Any]:
@@ -75,7 +72,7 @@ def _member(survey: Survey, node: Node) -> dict[str, Any]:
         "role": _role(survey, node),
         "state": member.replication_state or member.state,
         "timeline": member.timeline or None,
-        "agent": ("ha" if member.is_ha else "patroni") if node.key or node.answers else None,
+        "agent": node.agent,
         "answers": node.answers,
         "error": node.error,
         "in_etcd": node.key is not None,
@@ -131,7 +128,7 @@ def _lines(data: dict[str, Any]) -> Iterator[str]:
     if plan := data["scheduled_switchover"]:
         yield f"Switchover from {plan['from']} to {plan['to'] or 'any standby'} at {plan['at']}."
     yield from data["damaged"]
-    yield f"Guarantee: {data['guarantee']}."
+    yield f"Guarantee: {data['guarantee']}"
 
 
 async def show_history(connection: Connection) -> Outcome:

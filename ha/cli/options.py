@@ -43,6 +43,7 @@ yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask for conf
 class Call:
     path: Path | None
     as_json: bool
+    needs_etcd: bool = True
 
     def run(
         self,
@@ -56,7 +57,7 @@ class Call:
         from ha.cli.connection import connect
 
         async def session() -> Exit:
-            async with connect(self.path) as connection:
+            async with connect(self.path, self.needs_etcd) as connection:
                 outcome = await work(connection, *args, **kwargs)
             text = "\n".join(map(plain, outcome.lines))
             click.echo(json.dumps(outcome.data, indent=2) if self.as_json else text)

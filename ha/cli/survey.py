@@ -63,6 +63,12 @@ class Node:
         )
 
     @property
+    def agent(self) -> str | None:
+        if not (self.key or self.answers):
+            return None
+        return "ha" if self.latest.is_ha else "patroni"
+
+    @property
     def host(self) -> str:
         return urlsplit(self.latest.conn_url or self.api_url).hostname or ""
 
