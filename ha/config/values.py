@@ -22,6 +22,8 @@ _BOOLEANS |= dict.fromkeys(("off", "false", "no", "0"), False)
 _NUMBER = re.compile(r"([-+]?(?:0x[0-9a-fA-F]+|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?))\s*(\w*)")
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>.*?))(?::(?P<port>[0-9]{1,5}))?")
 
+_LONGEST_COMMAND = 8192
+
 
 def text(field: Field) -> str:
     """A scalar as it was typed, whatever YAML would make of it."""
@@ -113,6 +115,8 @@ def path(field: Field) -> Path:
 
 def command(field: Field) -> tuple[str, ...]:
     """Words, split as a shell would but run without one."""
+    if len(text(field)) > _LONGEST_COMMAND:  # splitting takes time that grows with the square
+        raise Invalid(f"is longer than {_LONGEST_COMMAND} characters")
     try:
         arguments = tuple(shlex.split(text(field)))
     except ValueError as error:

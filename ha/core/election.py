@@ -195,14 +195,6 @@ def _stand_without_voters(turn: Turn, election: Election) -> None:
             _acquire(turn, election)
 
 
-def _outvoted_timeline(state: State) -> int:
-    """The last timeline, if another node began it: this node was elected over it since."""
-    history = state.view.history
-    return (
-        state.view.timeline if history and history[-1].new_leader not in (None, state.name) else 0
-    )
-
-
 def _stand_again(turn: Turn, election: Election, sync: Sync) -> None:
     """The node that `/sync` names holds every commit, unless its disk went back in time."""
     state = turn.state
@@ -217,8 +209,14 @@ def _stand_again(turn: Turn, election: Election, sync: Sync) -> None:
         return
     # A flush that ended on a page boundary may have cut a record that was never completed.
     slack = 0 if recorded % WAL_PAGE else state.settings.maximum_lag_on_failover
-    outvoted = _outvoted_timeline(state)
-    rivals = {n: r for n, r in _rivals(election).items() if not 0 < r.timeline <= outvoted}
+    # Only what happened since this node acquired speaks against it; the election voided the rest.
+    view = state.view
+    outvoted = view.history and view.history[-1].new_leader not in (None, state.name)
+    rivals = {
+        name: report
+        for name, report in _rivals(election).items()
+        if report.epoch is None or report.epoch >= view.revision_of(INITIALIZE)
+    }
     ahead = [name for name, r in rivals.items() if _is_ahead(r, state, True)]
     if local.role is Role.PRIMARY:  # it moves on, so a later report proves nothing
         ahead = [name for name, r in rivals.items() if r.timeline > local.timeline]

@@ -40,6 +40,7 @@ class Report:
     has_data: bool = True
     timeline: int = 0
     position: int | None = None
+    epoch: int | None = None  # of the cluster when it last led or streamed; None if unknown
     silent_for: float = 0  # since its last promise
     sealed_revision: int = 0
     sealed_position: int | None = None

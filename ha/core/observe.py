@@ -170,6 +170,8 @@ def _saw_local(state: State, local: Local, now: float) -> None:
             claim.takeover = None
         tenure.served, tenure.promoting, tenure.unwell_since = True, True, None
         tenure.last_position = local.position or 0
+    elif local.role is Role.PRIMARY and local.refusing:
+        tenure.served, tenure.unwell_since = True, None
     elif tenure.unwell_since is None:
         tenure.unwell_since = local.at if local.pid == before.pid else now
 

@@ -113,6 +113,7 @@ def report(state: State, now: float) -> Report:
         has_data=local.data is Data.READY,
         timeline=local.timeline,
         position=local.position,
+        epoch=local.memory.epoch,
         silent_for=now - state.promised_at,
         sealed_revision=state.sealed.revision if state.sealed else 0,
         sealed_position=sealed_position(state, now),

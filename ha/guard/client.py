@@ -13,7 +13,7 @@ from typing import Self
 
 from ha.errors import HaError
 from ha.guard import process
-from ha.guard.process import ARM, BUSY, DISARM, FIRED, HEADER, MESSAGE_LIMIT_BYTES, NOTE_LIMIT_BYTES
+from ha.guard.process import ARM, BUSY, DISARM, FIRED, MESSAGE
 
 _ATTACH_TIMEOUT_S = 15.0
 _ATTACH_PAUSE_S = 0.02
@@ -28,7 +28,6 @@ class GuardError(HaError):
 @dataclass(frozen=True, slots=True)
 class GuardState:
     deadline: float | None  # None: disarmed
-    note: str
     fired: bool
 
 
@@ -74,27 +73,21 @@ class Guard:
         except OSError as error:
             raise GuardError(f"cannot reach the guard of {data_dir}: {error}") from error
 
-    async def arm(
-        self, deadline: float, postmaster_pid: int, note: str, timeout: float
-    ) -> GuardState:
+    async def arm(self, deadline: float, postmaster_pid: int, timeout: float) -> GuardState:
         """Moves the moment of SIGQUIT, on `ha.clock`, and returns once the kernel backs it.
 
         Once a deadline has passed, the state is `fired` and stays as it is until `disarm`.
-        A pid of 0, or of a dead process, leaves the guard aimed as it was. A restarted agent
-        gets `note` back.
+        A pid of 0, or of a dead process, leaves the guard aimed as it was.
         """
-        encoded = note.encode()
-        if len(encoded) > NOTE_LIMIT_BYTES:
-            raise ValueError(f"the guard's note is longer than {NOTE_LIMIT_BYTES} bytes")
         if not deadline < _LATEST_DEADLINE:
             raise ValueError(f"{deadline} is not a deadline")
         # On the wire 0 means disarmed, and any other moment in the past does as well as it.
         deadline = max(deadline, sys.float_info.min)
-        return await self._request(ARM, deadline, postmaster_pid, encoded, timeout)
+        return await self._request(ARM, deadline, postmaster_pid, timeout)
 
     async def disarm(self, timeout: float) -> GuardState:
-        """Forgets the deadline, the note and that it has fired."""
-        return await self._request(DISARM, 0, 0, b"", timeout)
+        """Forgets the deadline, and that it has fired."""
+        return await self._request(DISARM, 0, 0, timeout)
 
     async def close(self) -> None:
         """Disarms the guard, which then exits. Does nothing if it is already lost."""
@@ -109,12 +102,10 @@ class Guard:
         process.send_signal(self._process, signal.SIGKILL)
         self._disconnect()
 
-    async def _request(
-        self, kind: int, deadline: float, pid: int, note: bytes, timeout: float
-    ) -> GuardState:
+    async def _request(self, kind: int, deadline: float, pid: int, timeout: float) -> GuardState:
         serial = self._serial = self._serial + 1
         try:
-            self._connection.send(HEADER.pack(serial, kind, deadline, pid) + note)
+            self._connection.send(MESSAGE.pack(serial, kind, deadline, pid))
         except BlockingIOError:
             raise GuardError("the guard has stopped reading") from None
         except OSError as error:
@@ -133,7 +124,7 @@ class Guard:
 
     def _receive(self) -> None:
         try:
-            message = self._connection.recv(MESSAGE_LIMIT_BYTES)
+            message = self._connection.recv(MESSAGE.size)
         except OSError:
             message = b""
         if not message:
@@ -141,7 +132,7 @@ class Guard:
             self._on_lost()
             return
         self.state = _state(message)
-        if reply := self._waiting.get(HEADER.unpack_from(message)[0]):
+        if reply := self._waiting.get(MESSAGE.unpack_from(message)[0]):
             reply.set_result(self.state)
 
     def _disconnect(self) -> None:
@@ -161,8 +152,8 @@ def _socket_name(data_dir: Path) -> str:
 
 
 def _state(message: bytes) -> GuardState:
-    _, kind, deadline, _ = HEADER.unpack_from(message)
-    return GuardState(deadline or None, message[HEADER.size :].decode(), kind == FIRED)
+    _, kind, deadline, _ = MESSAGE.unpack_from(message)
+    return GuardState(deadline or None, kind == FIRED)
 
 
 async def _connect(name: str, data_dir: Path) -> tuple[socket.socket, GuardState]:
@@ -173,10 +164,10 @@ async def _connect(name: str, data_dir: Path) -> tuple[socket.socket, GuardState
         if uid != os.geteuid():
             raise GuardError(f"the guard of {data_dir} (pid {pid}) belongs to another user, {uid}")
         process.send_signal(process.identify(pid), signal.SIGCONT)  # in case it was left stopped
-        greeting = await asyncio.get_running_loop().sock_recv(connection, MESSAGE_LIMIT_BYTES)
+        greeting = await asyncio.get_running_loop().sock_recv(connection, MESSAGE.size)
         if not greeting:
             raise ConnectionResetError
-        _, kind, _, agent_pid = HEADER.unpack_from(greeting)
+        _, kind, _, agent_pid = MESSAGE.unpack_from(greeting)
         if kind == BUSY:
             raise GuardError(f"another agent (pid {agent_pid}) already manages {data_dir}")
     except BaseException:

@@ -17,10 +17,8 @@ import struct
 import sys
 import time
 
-# Both ways a message is this header and then the note. A deadline of 0 means disarmed.
-HEADER = struct.Struct("=QBdi")  # serial number, kind, deadline, the postmaster's or agent's pid
-NOTE_LIMIT_BYTES = 4096
-MESSAGE_LIMIT_BYTES = HEADER.size + NOTE_LIMIT_BYTES
+# The one message, both ways. A deadline of 0 means disarmed.
+MESSAGE = struct.Struct("=QBdi")  # serial number, kind, deadline, the postmaster's or agent's pid
 ARM, DISARM, HOLDING, FIRED, BUSY = range(5)
 
 _TIMER_DELAY_S = 0.03
@@ -165,7 +163,6 @@ class Tripwire:
 class Fence:
     def __init__(self, data_dir: str) -> None:
         self.deadline = 0.0
-        self.note = b""
         self.fired = False
         self._data_dir = data_dir
         self._postmaster: Process | None = None
@@ -176,19 +173,19 @@ class Fence:
     def running(self) -> bool:
         return bool(self.deadline) and not self.fired
 
-    def arm(self, deadline: float, pid: int, note: bytes) -> None:
+    def arm(self, deadline: float, pid: int) -> None:
         self.fire_if_due()
         if self.fired:
             return
         self._follow(pid)
         self._timer.set(max(deadline, _now()) + _TIMER_DELAY_S)
-        self.deadline, self.note = deadline, note
+        self.deadline = deadline
         self.fire_if_due()
 
     def disarm(self) -> None:
         self._timer.set(0)
         self._tripwire.aim(None)
-        self.deadline, self.note, self.fired, self._postmaster = 0.0, b"", False, None
+        self.deadline, self.fired, self._postmaster = 0.0, False, None
 
     def fire_if_due(self) -> None:
         if not self.running or _now() < self.deadline:
@@ -258,7 +255,7 @@ class Server:
         if uid != os.geteuid():
             connection.close()
         elif self._is_connected() and self._agent_process and _is_alive(self._agent_process):
-            self._send(connection, HEADER.pack(0, BUSY, 0, self._agent_process[0]))
+            self._send(connection, MESSAGE.pack(0, BUSY, 0, self._agent_process[0]))
             connection.close()
         else:
             self._drop_agent()
@@ -268,23 +265,23 @@ class Server:
 
     def _obey(self, agent: socket.socket) -> None:
         try:
-            message = agent.recv(MESSAGE_LIMIT_BYTES)
+            message = agent.recv(MESSAGE.size)
         except OSError:
             message = b""
-        if len(message) < HEADER.size or not self._is_connected():
+        if len(message) < MESSAGE.size or not self._is_connected():
             self._drop_agent()  # what a departed agent asked for no longer counts
             return
-        serial, kind, deadline, pid = HEADER.unpack_from(message)
+        serial, kind, deadline, pid = MESSAGE.unpack_from(message)
         if kind == ARM:
-            self._fence.arm(deadline, pid, message[HEADER.size :])
+            self._fence.arm(deadline, pid)
         elif kind == DISARM:
             self._fence.disarm()
         self._report(agent, serial)
 
     def _report(self, agent: socket.socket, serial: int) -> None:
         fence = self._fence
-        header = HEADER.pack(serial, FIRED if fence.fired else HOLDING, fence.deadline, 0)
-        if not self._send(agent, header + fence.note):
+        reply = MESSAGE.pack(serial, FIRED if fence.fired else HOLDING, fence.deadline, 0)
+        if not self._send(agent, reply):
             self._drop_agent()
 
     @staticmethod

@@ -133,8 +133,8 @@ class Server:
             return replace(
                 local,
                 role=role,
-                ready=ready,
-                stuck=local.stuck and not refusing,
+                ready=ready or refusing,
+                refusing=refusing,
                 timeline=max(local.timeline, last.timeline if last.pid == local.pid else 0),
                 details=last.details if ready else {},
             )

@@ -11,9 +11,11 @@ from ha.etcd.store import Store
 
 class Agent(Protocol):
     state: State
-    config: Config
     store: Store
     decided_at: float  # when the rules last ran, on `ha.clock`
+
+    @property
+    def config(self) -> Config: ...
 
     @property
     def server_facts(self) -> Mapping[str, Any]:

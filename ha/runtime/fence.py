@@ -45,7 +45,7 @@ class Fence:
             self.watchdog.open(math.floor(ttl / 2 if margin < 0 else ttl - margin))
             if self.watchdog.problem not in (None, known):
                 log.warning("%s", self.watchdog.problem)
-        state = await (await self._connected()).arm(deadline, pid, "", _TIMEOUT_S)
+        state = await (await self._connected()).arm(deadline, pid, _TIMEOUT_S)
         self.watchdog.pet()
         return Guarded(state.deadline, pid, state.fired)
 

@@ -223,7 +223,12 @@ def _demotions(writers: Writers, window: Window) -> int:
 
 def _rejoin(history: History, old_leader: str | None) -> float | None:
     """The slowest rejoin; None if any node that was brought back never streamed."""
-    streaming = [role for role in history.of("role") if role["role"] == "streaming"]
+    streaming, current = [], 0
+    for role in history.of("role"):  # a diverged node streams for an instant, on its old timeline
+        timeline = role.get("timeline") or current
+        current = max(current, timeline) if role["role"] == "primary" else current
+        if role["role"] == "streaming" and timeline >= current:
+            streaming.append(role)
     durations = []
     for mark in history.marks("rejoin"):
         node = mark.get("node") or old_leader

@@ -18,7 +18,7 @@ from tests.support.programs import free_port, postgres_bin_dir
 
 PATIENCE_S = 10
 PERMIT_S = 0.5
-DISARMED = GuardState(None, "", False)
+DISARMED = GuardState(None, False)
 
 # Commits without ever waiting for its client, so it would not notice a dead postmaster.
 BUSY_LOOP = "DO $$ BEGIN LOOP COMMIT; END LOOP; END $$"
@@ -29,7 +29,7 @@ from ha.guard import Guard
 
 async def main(data_dir, deadline, pid):
     guard = await Guard.attach(pathlib.Path(data_dir), lambda: None)
-    await guard.arm(float(deadline), int(pid), "nöte", 10)
+    await guard.arm(float(deadline), int(pid), 10)
     print(guard.pid, flush=True)
     sys.stdin.read()
 
@@ -161,7 +161,7 @@ def start_agent(start, data_dir):
 
 async def arm(guard, pid, seconds=PERMIT_S):
     deadline = now() + seconds
-    assert await guard.arm(deadline, pid, "", PATIENCE_S) == GuardState(deadline, "", False)
+    assert await guard.arm(deadline, pid, PATIENCE_S) == GuardState(deadline, False)
     return deadline
 
 
@@ -170,7 +170,7 @@ async def test_ends_postgres_at_the_deadline_and_never_extends_a_lapsed_permit(g
     deadline = await arm(guard, server.pid)
     assert await server.ends() >= deadline
 
-    assert await guard.arm(now() + 60, server.pid, "", PATIENCE_S) == GuardState(deadline, "", True)
+    assert await guard.arm(now() + 60, server.pid, PATIENCE_S) == GuardState(deadline, True)
     assert await guard.disarm(PATIENCE_S) == DISARMED
     await arm(guard, 0, 60)
 
@@ -192,7 +192,7 @@ async def test_a_renewed_or_disarmed_guard_leaves_postgres_alone(guard, server, 
 
 
 async def test_a_deadline_in_the_past_fires_at_once(guard, server):
-    assert (await guard.arm(0, server.pid, "", PATIENCE_S)).fired
+    assert (await guard.arm(0, server.pid, PATIENCE_S)).fired
     await server.ends()
 
 
@@ -220,7 +220,7 @@ async def test_a_stopped_guard_times_out_and_can_be_replaced(guard, server, data
     await arm(guard, server.pid, 60)
     os.kill(guard.pid, signal.SIGSTOP)
     with pytest.raises(GuardError, match="did not answer"):
-        await guard.arm(now() + 60, server.pid, "", 0.1)
+        await guard.arm(now() + 60, server.pid, 0.1)
     guard.abandon()
     successor = await Guard.attach(data_dir, lost.set)
     assert successor.state == DISARMED
@@ -241,7 +241,7 @@ async def test_finds_a_busy_backend_that_outlived_its_postmaster(guard, server, 
         await asyncio.sleep(0.1)
         assert not busy.done()
 
-        await guard.arm(now(), server.pid, "", PATIENCE_S)
+        await guard.arm(now(), server.pid, PATIENCE_S)
         with pytest.raises(psycopg.OperationalError):
             await asyncio.wait_for(busy, PATIENCE_S)
     await server.ends()
@@ -252,14 +252,14 @@ async def test_kills_descendants_that_ignore_sigquit(guard, start):
     script = "trap '' QUIT; setsid sleep 60 & echo $!; wait"
     parent = start("sh", "-c", script, stdout=subprocess.PIPE)
     child = int(parent.stdout.readline())
-    await guard.arm(now(), parent.pid, "", PATIENCE_S)
+    await guard.arm(now(), parent.pid, PATIENCE_S)
     assert parent.wait(PATIENCE_S) == -signal.SIGKILL
     await until(lambda: is_gone(child))
 
 
 async def test_leaves_the_server_of_another_data_directory_alone(server, tmp_path, lost):
     neighbour = await Guard.attach(tmp_path, lost.set)
-    assert (await neighbour.arm(now(), 0, "", PATIENCE_S)).fired
+    assert (await neighbour.arm(now(), 0, PATIENCE_S)).fired
     await neighbour.close()
     await server.commits_after(now() + 0.1)
 
@@ -281,7 +281,7 @@ async def test_a_restarted_agent_takes_over_the_guard(server, data_dir, start_ag
     agent.kill()
     agent.wait()
     guard = await Guard.attach(data_dir, lost.set)
-    assert (guard.pid, guard.state) == (guard_pid, GuardState(deadline, "nöte", False))
+    assert (guard.pid, guard.state) == (guard_pid, GuardState(deadline, False))
     await server.commits_after(now())
     await guard.close()
 
@@ -314,15 +314,12 @@ async def test_exits_when_agent_and_postmaster_are_gone(start, start_agent):
 
 async def test_requests_keep_their_order(guard):
     base = now() + 60
-    states = await asyncio.gather(*(guard.arm(base + n, 0, str(n), PATIENCE_S) for n in range(20)))
-    assert states == [GuardState(base + n, str(n), False) for n in range(20)]
+    states = await asyncio.gather(*(guard.arm(base + n, 0, PATIENCE_S) for n in range(20)))
+    assert states == [GuardState(base + n, False) for n in range(20)]
     assert guard.state == states[-1]
 
 
-async def test_refuses_a_long_note_and_a_deadline_that_never_comes(guard):
-    assert (await guard.arm(now() + 60, 0, "é" * 2048, PATIENCE_S)).note == "é" * 2048
-    with pytest.raises(ValueError, match="4096"):
-        await guard.arm(now() + 60, 0, "é" * 2049, PATIENCE_S)
+async def test_refuses_a_deadline_that_never_comes(guard):
     for deadline in (float("inf"), float("nan")):
         with pytest.raises(ValueError, match="not a deadline"):
-            await guard.arm(deadline, 0, "", PATIENCE_S)
+            await guard.arm(deadline, 0, PATIENCE_S)
