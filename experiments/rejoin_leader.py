@@ -8,10 +8,8 @@ from lab.published import expect_one_writer
 )
 def rejoin_leader(run: Run) -> None:
     """Starts a killed leader again after the failover. It comes back as a standby, not cloned."""
-    old = run.cluster[run.leader]
-    # A rewind keeps this file and a new clone would replace it.
-    identity = "stat -c %i,%w /var/lib/postgresql/data/PG_VERSION"
-    before = old.shell(identity)
+    old = run.leader
+    before = run.cluster.data_identity(old)
     run.pgbench(clients=4)
     run.at_phase(8.3)
     run.inject(faults.Kill("leader"))
@@ -21,7 +19,7 @@ def rejoin_leader(run: Run) -> None:
 
     figures = run.finish(check_replicas=True)
     run.expect_between("The old leader streams again", figures.rejoin)
-    run.expect("It keeps its data directory", old.shell(identity) == before)
+    run.expect("It keeps its data directory", run.cluster.data_identity(old) == before)
     alike = {event["value"] for event in run.history.of("digest")}
     run.expect("It ends with the same rows as the others", len(alike) == 1)
     expect_one_writer(run)

@@ -16,6 +16,7 @@ from ha import __version__
 from lab import provision
 from lab.engine import LABEL, connect
 from lab.errors import LabError
+from lab.files import DATA_DIR
 from lab.host import CommandFailed, Host, wait_until
 from lab.images import ensure_image
 from lab.present import Present
@@ -239,6 +240,10 @@ class Cluster:
         processor = self["client"].shell("sed -n '/^model name/{s/.*: //p;q}' /proc/cpuinfo")
         memory = f"{engine['MemTotal'] / 2**30:.0f} GiB"
         return f"{engine['NCPU']} cores of {processor or engine['Architecture']}, {memory}"
+
+    def data_identity(self, node: str) -> str:
+        """Survives a restart and a rewind, but not a new clone."""
+        return self[node].run("stat", "-c", "%i,%w", f"{DATA_DIR}/PG_VERSION")
 
     def agent_of(self, node: str) -> str:
         return self[node].run("cat", "/etc/lab/agent")

@@ -20,6 +20,7 @@ from lab import view
 from lab.bundled import experiments_dir
 from lab.cluster import Cluster
 from lab.errors import LabError
+from lab.faults import Switchover
 from lab.files import overlay
 from lab.history import FORMAT, HISTORY_FILE, Recorder
 from lab.report import write_run_report
@@ -114,9 +115,12 @@ def recording(
     seed = secrets.randbelow(2**31) if seed is None else seed
     if what.settings:
         cluster.configure(what.settings)
+    if cluster.stand.leader not in ("", cluster.leader):
+        Switchover(cluster.leader, cluster.stand.leader).apply(cluster)
+        cluster.wait_healthy()
     recorder = Recorder(folder / HISTORY_FILE)
     run = Run(cluster, recorder, seed, script)
-    if what.pgbench or cluster.stand.profile == "article":
+    if what.pgbench or script or cluster.stand.profile == "article":
         run.workloads.load_pgbench()
     run.workloads.create_tables()
     recorder.record(_header(what, run, seed, command))
@@ -127,6 +131,8 @@ def recording(
     try:
         with shown:
             run.begin()
+            if script and not what.pgbench:
+                run.pgbench()
             yield run
             run.finish()
     except BaseException as error:
@@ -162,7 +168,7 @@ def _header(what: Experiment, run: Run, seed: int, command: str) -> dict[str, An
         "experiment": what.name,
         "description": what.description,
         "agent": cluster.stand.agent,
-        "profile": cluster.stand.label or cluster.stand.profile,
+        "profile": cluster.stand.title,
         "nodes": cluster.nodes,
         "settings": asdict(run.settings),
         "versions": cluster.versions,

@@ -42,6 +42,7 @@ class Stand:
     postgres: int = 17
     patroni: str = "4.1.5"
     ha_nodes: int = 1  # how many run `ha` when the agent is "mixed"
+    leader: str = ""  # the node that leads when a run begins; any, if empty
     etcd_apart: bool = True  # False: on the first three database hosts
     tls: bool = False  # with client certificates and passwords, for etcd, REST and PostgreSQL
     small_disk: bool = False  # a volume in memory, which a fault may fill
@@ -49,7 +50,7 @@ class Stand:
     dcs: Mapping[str, Any] = field(default_factory=dict)  # laid over the profile
     local: Mapping[str, Any] = field(default_factory=dict)  # laid over every node's file
     tags: Mapping[str, Any] = field(default_factory=dict)  # of the last node
-    label: str = ""  # names the profile in reports, when `dcs` is a user's
+    label: str = ""  # names it in reports
 
     def __post_init__(self) -> None:
         if self.agent not in AGENTS:
@@ -58,6 +59,8 @@ class Stand:
             raise LabError(f"No profile {self.profile!r}: choose one of {', '.join(PROFILES)}.")
         if not 2 <= self.nodes <= 7:
             raise LabError(f"A lab cluster has 2 to 7 nodes, not {self.nodes}.")
+        if self.leader not in ("", *self.node_names):
+            raise LabError(f"No node {self.leader!r}: choose one of {', '.join(self.node_names)}.")
         if not self.etcd_apart and self.nodes < 3:
             raise LabError("etcd on the database hosts needs at least 3 nodes.")
 
@@ -68,6 +71,21 @@ class Stand:
     @property
     def etcd_names(self) -> list[str]:
         return ["etcd1", "etcd2", "etcd3"] if self.etcd_apart else self.node_names[:3]
+
+    @property
+    def title(self) -> str:
+        """The profile, with whatever else sets this stand apart in a report."""
+        if self.label:
+            return self.label
+        marks = {
+            f"{self.nodes} nodes": self.nodes != Stand.nodes,
+            f"PostgreSQL {self.postgres}": self.postgres != Stand.postgres,
+            f"ha on {self.ha_nodes}": self.agent == "mixed",
+            f"{self.leader} leads": bool(self.leader),
+            "etcd on the nodes": not self.etcd_apart,
+            "TLS": self.tls,
+        }
+        return ", ".join([self.profile, *(text for text in marks if marks[text])])
 
     def agent_of(self, node: str) -> str:
         if self.agent != "mixed":

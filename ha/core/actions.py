@@ -186,6 +186,7 @@ class KeepSlots(Action):
     MAX_BACKOFF = 10.0
     slots: Mapping[str, int | None]
     drop_others: bool
+    once_existed: frozenset[str]  # logical slots that must not be created afresh
 
 
 @dataclass(frozen=True, slots=True)
@@ -256,11 +257,13 @@ class Follow(Change):
     """Attaches a running standby whose WAL is a prefix of the source's, or fails as diverged.
 
     It leaves any other upstream first, and gives the source's position. A standby past the fork
-    must never attach: it would confirm positions whose WAL it does not hold.
+    must never attach: it would confirm positions whose WAL it does not hold. If the prefix is
+    `proven` already, it attaches at once and gives nothing.
     """
 
     source: Member
     upstream: Upstream
+    proven: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,6 +18,7 @@ from ha.core.state import Claim, Election, State
 from ha.core.turn import Turn
 
 POLL_TIMEOUT = 1.0
+SETTLED_POLL = 0.1  # of a member whose answer the election does not wait for
 WAL_PAGE = 8192
 
 
@@ -91,7 +92,10 @@ def _poll(turn: Turn, election: Election) -> None:
             seal = Seal(election.basis[SYNC], sync.peer_lease)
         poll = Poll(name, api_url, POLL_TIMEOUT, seal)
         last = election.polled_at.get(poll.lane)
-        if (last is None or turn.reached(last + turn.pace(election.began))) and turn.do(poll):
+        pace, report = turn.pace(election.began), election.reports.get(name)
+        if sync and (name not in sync.voters or (report and _vote(state, election, report))):
+            pace = max(pace, SETTLED_POLL)
+        if (last is None or turn.reached(last + pace)) and turn.do(poll):
             election.polled_at[poll.lane] = turn.now
 
 
@@ -238,6 +242,10 @@ def _stand_as_voter(turn: Turn, election: Election, sync: Sync) -> None:
         if name in sync.voters and (position := _vote(state, election, report)) is not None
     }
     mine = promises.sealed_position(state, turn.now)
+    if mine is not None:
+        state.behind = frozenset(
+            n for n, report in sealed.items() if (report.position or 0) >= mine
+        )
     if not state.local.memory.vouched:
         _blocked(turn, "it has not caught up since its data was replaced", "any that it lacks")
     elif mine is None or len(sealed) < sync.quorum:

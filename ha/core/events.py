@@ -28,6 +28,7 @@ class Node:
     watchdog_failed: bool = False
     use_slots: bool = True
     permanent_slots: frozenset[str] = frozenset()
+    logical_slots: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,6 +23,7 @@ from ha.core.state import State
 from ha.core.turn import Turn
 
 RELAUNCH_AFTER = 1.0  # a server that dies at once is not started in a tight loop
+REJOIN_AFTER = 0.5
 RECHECK_AFTER = 2.0  # an attached standby that does not stream is compared again
 
 
@@ -117,6 +118,8 @@ def _fill(turn: Turn, leader: Member | None) -> None:
     data = state.local.data
     if data is Data.FOREIGN:
         turn.wait("the data directory holds files but no PostgreSQL cluster; it is left alone")
+    elif data is Data.UNREADABLE:
+        turn.wait("the data directory cannot be read; the log says why")
     elif data is Data.INCOMPLETE:
         turn.do(MoveAside(reason="moving the data directory aside: it was left half written"))
     elif leader is None or not _serves(leader):
@@ -138,7 +141,7 @@ def _fill(turn: Turn, leader: Member | None) -> None:
 def _bootstrap(turn: Turn) -> None:
     state = turn.state
     view, lease = state.view, state.lease
-    with_data = sorted(n for n, m in view.members.items() if m.role != "uninitialized")
+    with_data = sorted(n for n, m in state.known.items() if m.role != "uninitialized")
     if lease is None or not state.has_view:
         turn.wait("waiting for etcd")
     elif view.system_id == "" and view.leases.get(INITIALIZE) == lease.id:
@@ -154,13 +157,15 @@ def _bootstrap(turn: Turn) -> None:
         turn.do(Write(view.unchanged(INITIALIZE, LEADER), changes, reason=reason))
 
 
-def _source(state: State, leader: Member) -> tuple[Member, Upstream]:
+def _source(turn: Turn, leader: Member) -> tuple[Member, Upstream]:
+    state = turn.state
     tags, request = state.node.tags, state.view.request
     if tags.nostream:
         return leader, Upstream("")
     source = state.view.members.get(tags.replicatefrom or "")
     wanted_as_leader = request is not None and request.candidate == state.name
-    if not source or source.name == state.name or not source.replication_state or wanted_as_leader:
+    usable = source and source.name != state.name and source.replication_state
+    if not source or not usable or wanted_as_leader or not turn.reached(state.cascade_after):
         source = leader
     return source, Upstream(address_of(source.conn_url), state.node.use_slots)
 
@@ -185,9 +190,9 @@ def _start(turn: Turn, leader: Member | None) -> None:
         # A standby that cannot reach the leader is more use running: it can vote.
         if state.damage or local.was_primary or (SERVER, Rejoin) not in state.backoff:
             may_rewind = node.may_rewind and (bool(state.damage) or not state.is_voter)
-            upstream = _source(state, leader)[1]
+            upstream = _source(turn, leader)[1]
             reason = f"rejoining as a standby of {leader.name}"
-            if turn.reached(state.followed_at + RELAUNCH_AFTER) or state.damage:
+            if turn.reached(state.followed_at + REJOIN_AFTER) or state.damage:
                 turn.do(Rejoin(leader, upstream, may_rewind, reason=reason))
             return
     elif local.was_primary and not state.etcd_lost(turn.now):
@@ -236,10 +241,18 @@ def _detach(turn: Turn) -> None:
         turn.look_eagerly(state.sealed.at)
 
 
+def _is_prefix(state: State, source: Member) -> bool:
+    """Known from the election, which takes the comparison off the failover path."""
+    sync, local = state.view.sync, state.local
+    if sync is None or sync.leader != source.name or not (local.detached and local.memory.vouched):
+        return False
+    return state.name in sync.voters or source.name in state.behind
+
+
 def _stream(turn: Turn, leader: Member) -> None:
     state = turn.state
     local = state.local
-    source, upstream = _source(state, leader)
+    source, upstream = _source(turn, leader)
     running = state.running.get(SERVER)
     may_stop = _serves(leader) and (state.start_wanted or not state.settings.pause)
     if isinstance(running, Follow) and running.upstream != upstream:
@@ -253,7 +266,9 @@ def _stream(turn: Turn, leader: Member) -> None:
         if local.upstream != upstream and may_stop and waited:
             turn.do(Stop(0, reason=f"stopping PostgreSQL to start it under {source.name}"))
     elif local.upstream != upstream:
-        turn.do(Follow(source, upstream, reason=f"following {source.name}"))
+        turn.do(
+            Follow(source, upstream, _is_prefix(state, source), reason=f"following {source.name}")
+        )
     elif not local.streaming:
         turn.look_eagerly(state.followed_at)
         if upstream.address and turn.reached(state.followed_at + RECHECK_AFTER):

@@ -34,7 +34,7 @@ from ha.core.standbys import successors
 from ha.core.state import NEVER, Ending, State, Tenure
 from ha.core.turn import Turn
 
-LEADER_LOOK = 0.2
+LEADER_LOOK = 0.25
 DEMOTION_GRACE = 1.0  # sessions end at once; only the shutdown checkpoint may be cut short
 
 
@@ -113,7 +113,7 @@ def _chosen_ending(turn: Turn, tenure: Tenure) -> Ending | None:
     state = turn.state
     settings, local = state.settings, state.local
     if local.data is not Data.READY:
-        return Ending("the data directory is gone", hand_over=True)
+        return Ending("the data directory is gone or cannot be read", hand_over=True)
     if settings.pause:
         ordered = state.start_wanted or (tenure.claim and tenure.claim.requested)
         if local.role is not Role.PRIMARY and not (ordered and not tenure.served):
@@ -129,12 +129,14 @@ def _chosen_ending(turn: Turn, tenure: Tenure) -> Ending | None:
 def _illness(turn: Turn, tenure: Tenure) -> Ending | None:
     state = turn.state
     settings = state.settings
-    if tenure.unwell_since is None or not successors(state, tenure, turn.now):
+    since = state.looking_since if tenure.unwell_since is None else tenure.unwell_since
+    if since is None:
         return None
     crashed = tenure.served and state.local.pid is None and not state.start_wanted
     # Without voters a failover loses commits, so the local server gets its chance first.
     if crashed and (state.sync or not settings.primary_start_timeout):
-        return Ending("PostgreSQL has stopped", hand_over=True)
+        ending = Ending("PostgreSQL has stopped", hand_over=True)
+        return ending if successors(state, tenure, turn.now) else None
     if tenure.served and state.local.pid is not None and not state.restarting:
         limit, symptom = settings.retry_timeout, "could not answer or flush"
     else:
@@ -142,7 +144,7 @@ def _illness(turn: Turn, tenure: Tenure) -> Ending | None:
         symptom = "did not become a primary"
         if state.sync and not state.start_wanted:
             limit = settings.retry_timeout
-    if turn.reached(tenure.unwell_since + limit):
+    if turn.reached(since + limit) and successors(state, tenure, turn.now):
         return Ending(f"PostgreSQL {symptom} for {limit:g} s", hand_over=True, stand_back=True)
     return None
 
@@ -191,6 +193,11 @@ def _step_down(turn: Turn, tenure: Tenure, ending: Ending) -> None:
     guard = state.guard
     disarmed = guard is not None and guard.deadline is None and not guard.fired
     left_running = permit.unguarded(state, tenure) and not ending.planned and disarmed
+    if tenure.ending_since is None:
+        tenure.ending_since = turn.now
+    # A hook, a checkpoint and the shutdown may each use up the grace. A hung disk never ends.
+    if turn.reached(tenure.ending_since + 3 * ending.grace + state.settings.retry_timeout):
+        tenure.lapsed = tenure.abandoned = True
     if state.local.pid is not None and not left_running:
         turn.insist(Stop(ending.grace, ending.planned, reason=f"demoting: {ending.reason}"))
     elif not turn.idle(SERVER):
@@ -198,6 +205,7 @@ def _step_down(turn: Turn, tenure: Tenure, ending: Ending) -> None:
             turn.cancel(SERVER)
     else:
         state.tenure, state.ended = None, tenure
+        state.followed_at = turn.now  # rejoining waits a moment: first the others must attach
         state.start_wanted = ending.planned and not state.stopping
         if ending.stand_back:
             state.stand_back_until = turn.now + state.settings.retry_timeout
@@ -218,7 +226,7 @@ def _become_primary(turn: Turn, tenure: Tenure) -> None:
             until = None if permit.unguarded(state, tenure) else permit.deadline(state, tenure)
             reason = "starting PostgreSQL as the primary: it was stopped cleanly"
             tenure.promoting |= launch(turn, StartPrimary(until, names, reason=reason))
-    elif not local.ready:
+    elif local.position is None:
         return
     elif state.node.has_pre_promote and not tenure.prepared:
         turn.do(PrePromote(reason="running pre_promote"))
@@ -274,6 +282,7 @@ def release_key(turn: Turn) -> bool:
         or state.node.tags.failover_priority <= 0
         or state.stopping
         or settings.pause
+        or (state.blocker and state.blocker.override)  # the override needs the key gone
         or (state.election and turn.reached(state.election.began + patience))
     ):
         return False

@@ -12,6 +12,7 @@ class Data(Enum):
     EMPTY = auto()
     INCOMPLETE = auto()  # an interrupted initdb, clone or rewind
     FOREIGN = auto()  # files, but no cluster
+    UNREADABLE = auto()
     READY = auto()
 
 
@@ -112,4 +113,4 @@ class Local:
         After a restart nothing counts as received, and only the end of replay tells.
         """
         known = self.drained or self.received is not None
-        return self.position if self.answering and self.detached and known else None
+        return self.position if self.detached and known else None

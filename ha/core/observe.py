@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ha.core import failsafe, permit, promises, slots, standbys
 from ha.core.actions import (
+    SERVER,
     Action,
     Arm,
     CallFailsafe,
@@ -17,6 +18,7 @@ from ha.core.actions import (
     Revoke,
     SendHeartbeat,
     SetNames,
+    StartStandby,
     Write,
 )
 from ha.core.cluster import FAILSAFE, LEADER, SYNC, Cluster
@@ -114,9 +116,13 @@ def _finished(state: State, done: Done, now: float) -> None:
             if failed and not tenure.ending:
                 tenure.ending = Ending("pre_promote failed", hand_over=True, stand_back=True)
         case Follow():
-            state.followed_at = now
+            state.followed_at, state.behind = now, frozenset()
             if isinstance(result, int) and action.source.name == state.view.leader:
                 state.catch_up_to = result
+            if failed and not failed.cancelled and action.source.name != state.view.leader:
+                state.cascade_after = now + state.settings.ttl
+        case StartStandby():
+            state.backoff.pop((SERVER, Rejoin), None)  # the two take turns
         case Rejoin() if not failed:
             state.damage, state.followed_at = None, now
         case MoveAside() if not failed:
@@ -148,9 +154,10 @@ def _saw_local(state: State, local: Local, now: float) -> None:
     before, tenure = state.local, state.tenure
     if local.at < before.at:
         return
-    state.local = local
+    state.local, state.looking_since = local, None
     if local.pid != before.pid:
         state.catch_up_to = state.restarting = state.adopting_since = None
+        state.behind = frozenset()
     if local.ready and state.restarting is None and not state.damage:
         state.start_wanted = False
     if local.data is Data.EMPTY:
@@ -229,6 +236,6 @@ def _settle_claim(state: State, now: float) -> None:
         until = permit.safe_until(claim.lease.sent, claim.lease.ttl)
         state.tenure = Tenure(now, claim, key_until=until)
         state.election = state.ended = state.adopting_since = state.failsafe_promise = None
-        state.launched_at = NEVER
+        state.launched_at, state.behind = NEVER, frozenset()
         _saw_local(state, state.local, now)
         state.tenure.unwell_since = None if state.tenure.served else now

@@ -25,7 +25,7 @@ def address_of(conn_url: str) -> str:
     return urlsplit(conn_url).netloc
 
 
-def _attached_to(state: State, conn_url: str) -> bool:
+def attached_to(state: State, conn_url: str) -> bool:
     upstream = state.local.upstream
     return upstream is not None and upstream.address == address_of(conn_url)
 
@@ -35,7 +35,7 @@ def accept_heartbeat(state: State, heartbeat: Heartbeat, now: float) -> bool:
         sync = state.view.sync
         if sync is None or sync.leader != heartbeat.leader:
             return False
-    elif not _attached_to(state, heartbeat.conn_url):
+    elif not attached_to(state, heartbeat.conn_url):
         return False  # it may have been sealed before it restarted
     if state.sealed:
         state.sealed.heard_leader = True
@@ -124,7 +124,7 @@ def resume_seal(state: State, first: Cluster, now: float) -> None:
     """A voter that starts away from its leader may have given its word before the restart."""
     if first.sync and state.name in first.sync.voters:
         leader = first.members.get(first.sync.leader)
-        if leader is None or not _attached_to(state, leader.conn_url):
+        if leader is None or not attached_to(state, leader.conn_url):
             state.sealed = Sealed(first.revision_of(SYNC), now)
 
 

@@ -29,8 +29,10 @@ def note_members(state: State, now: float) -> None:
 
 def positions(state: State) -> dict[str, int]:
     """The leader's slots, and its own place for the day that it rejoins."""
-    kept = state.slot_seen.keys() | state.node.permanent_slots
-    found = {name: position for name, position in state.local.slots.items() if name in kept}
+    logical, recorded = state.node.logical_slots, state.view.status.slots
+    kept = state.slot_seen.keys() | state.node.permanent_slots | logical
+    found = {name: recorded[name] for name in logical & recorded.keys()}  # a lost one stays known
+    found.update((name, position) for name, position in state.local.slots.items() if name in kept)
     if state.local.position and state.node.use_slots:
         found[slot_name(state.name)] = state.local.position
     return found
@@ -64,5 +66,6 @@ def keep_slots(turn: Turn) -> None:
     advance = _advance_to(state)
     # Without a leader, missing member keys say nothing about who is gone.
     drop_others = not state.settings.pause and state.view.leader is not None
-    if turn.do(KeepSlots({name: advance.get(name) for name in names}, drop_others)):
+    existed = state.node.logical_slots.intersection(state.view.status.slots)
+    if turn.do(KeepSlots({name: advance.get(name) for name in names}, drop_others, existed)):
         state.slots_kept, state.slots_at = situation, turn.now

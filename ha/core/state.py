@@ -71,6 +71,8 @@ class Tenure:
     unconfirmed: list[Sync | None] = field(default_factory=list)  # writes that may yet commit
     lapsed: bool = False
     ending: Ending | None = None
+    ending_since: float | None = None
+    abandoned: bool = False  # PostgreSQL will not stop, so the guard must end it and the key expire
     heartbeat_at: float = NEVER
 
     round: Round | None = None
@@ -152,14 +154,17 @@ class State:
     stand_back_until: float = NEVER
 
     damage: Damage | None = None
+    behind: frozenset[str] = frozenset()  # voters that sealed at or past this node's position
     catch_up_to: int | None = None
     followed_at: float = NEVER
+    cascade_after: float = NEVER  # until then it streams from the leader, as its source failed it
     launched_at: float = NEVER
     restarting: int | None = None  # the postmaster that an operator wants replaced
     start_wanted: bool = False  # an operator's command, which a pause does not hold up
     stopping: bool = False
     leaving_since: float | None = None
 
+    looking_since: float | None = None
     published_at: float = NEVER
     slots_kept: tuple[object, ...] = ()
     slots_at: float = NEVER

@@ -17,9 +17,12 @@ from ha.core.actions import (
 )
 from ha.core.cluster import MEMBERS, Member
 from ha.core.local import Data, Memory, Role
+from ha.core.promises import attached_to
 from ha.core.settings import Settings
 from ha.core.state import NEVER, State
 from ha.core.turn import Turn
+
+BUSY_LOOK = 0.2
 
 
 def renewal_interval(settings: Settings) -> float:
@@ -31,6 +34,8 @@ def keep_lease(turn: Turn) -> None:
     """A renewal is a keep-alive and then a read; `renewing_since` spans both."""
     state = turn.state
     lease, ttl = state.lease, state.settings.ttl
+    if state.tenure and state.tenure.abandoned:
+        return
     if lease is not None and lease.ttl != ttl:
         lease = None
     due = lease is None or turn.reached(lease.sent + renewal_interval(state.settings))
@@ -54,8 +59,12 @@ def keep_view(turn: Turn) -> None:
 
 
 def keep_looking(turn: Turn) -> None:
-    if turn.idle("look") and turn.reached(turn.state.local.at + turn.look_every):
+    # A change ends in a look anyway, and extra ones would only slow it down.
+    every = turn.look_every if turn.idle(SERVER) else max(turn.look_every, BUSY_LOOK)
+    if turn.idle("look") and turn.reached(turn.state.local.at + every):
         turn.do(Look())
+        if turn.state.looking_since is None:
+            turn.state.looking_since = turn.now
 
 
 def keep_files(turn: Turn) -> None:
@@ -128,7 +137,12 @@ def keep_memory(turn: Turn) -> None:
     state = turn.state
     local, view = state.local, state.view
     leading = state.tenure is not None and local.role is Role.PRIMARY
-    if view.leader is None or not turn.idle(SERVER) or not (leading or local.streaming):
+    leader = state.known.get(view.leader or "")
+    if leader is None or not turn.idle(SERVER):
+        return
+    # A restored etcd may name a leader that this node's WAL does not come from.
+    under_leader = attached_to(state, leader.conn_url) or state.node.tags.replicatefrom
+    if not (leading or (local.streaming and under_leader and leader.name != state.name)):
         return
     target = state.catch_up_to
     caught_up = target is not None and (local.position or 0) >= target

@@ -28,6 +28,7 @@ class Control:
     recovery_lsn: int  # no page on disk of a standby is newer than this
     recovery_timeline: int
     segment_bytes: int
+    page_bytes: int
     logs_hints: bool  # by wal_log_hints or by checksums
     minimums: Mapping[str, int]
 
@@ -61,6 +62,7 @@ def read_control(pg: PostgresConfig) -> Control:
         recovery_lsn=parse_lsn(values["Minimum recovery ending location"]),
         recovery_timeline=int(values["Min recovery ending loc's timeline"]),
         segment_bytes=int(values["Bytes per WAL segment"]),
+        page_bytes=int(values["WAL block size"]),
         logs_hints=values["wal_log_hints setting"] == "on"
         or values["Data page checksum version"] != "0",
         minimums={name: int(values[label]) for name, label in _MINIMUMS.items()},

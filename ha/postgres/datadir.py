@@ -21,6 +21,7 @@ from ha.postgres.files import (
 )
 from ha.postgres.processes import require_stopped
 from ha.postgres.programs import PostgresError, reporting
+from ha.postgres.segments import record_end
 from ha.postgres.statedir import mark, read_json, state_dir, unfinished, unmark, write_json
 
 __all__ = [
@@ -51,6 +52,7 @@ class Contents:
     state: str = ""
     timeline: int = 0
     checkpoint_lsn: int = 0
+    clean_end: int | None = None  # of the WAL of a cleanly stopped primary
     standby_signal: bool = False
     minimums: Mapping[str, int] = field(default_factory=dict)
 
@@ -68,6 +70,10 @@ def inspect(pg: PostgresConfig) -> Contents:
             found = ", ".join(names[:3])
             return Contents(Kind.FOREIGN, f"{pg.data_dir} holds files ({found}) but no cluster")
     control = read_control(pg)
+    clean_end = None
+    if control.state == "shut down" and not {"standby.signal", "backup_label"} & set(names):
+        sizes = control.segment_bytes, control.page_bytes
+        clean_end = record_end(pg, control.checkpoint_timeline, control.checkpoint_lsn, *sizes)
     return Contents(
         Kind.READY,
         system_id=control.system_id,
@@ -75,6 +81,7 @@ def inspect(pg: PostgresConfig) -> Contents:
         state=control.state,
         timeline=control.timeline,
         checkpoint_lsn=control.checkpoint_lsn,
+        clean_end=clean_end,
         standby_signal="standby.signal" in names,
         minimums=control.minimums,
     )

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from ha import clock
 from ha.core.actions import Rejoin, Stop
 from ha.core.local import StandbyNames
 from ha.postgres import memory
@@ -12,6 +13,7 @@ from ha.postgres.conninfo import write_pgpass
 from ha.postgres.control import read_control
 from ha.postgres.divergence import Diverged, diverged
 from ha.postgres.lsn import format_lsn
+from ha.postgres.postmaster import Postmaster
 from ha.postgres.programs import PostgresError, finish, run
 from ha.postgres.rewind import rewind
 from ha.postgres.server import Server, Wiring
@@ -61,11 +63,12 @@ async def stop(server: Server, action: Stop) -> None:
     if action.grace:
         fast = asyncio.create_task(postmaster.stop("fast", action.grace))
         try:
-            await _until_stopped_or_stuck(server, fast)
+            await _until_stopped_or_stuck(server, postmaster, fast)
         finally:
             fast.cancel()
             await asyncio.gather(fast, return_exceptions=True)
-    await postmaster.stop("immediate", _LINGER_S)
+    if postmaster.alive:
+        await postmaster.stop("immediate", _LINGER_S)
 
 
 async def _prepare_to_stop(server: Server, timeout: float) -> None:
@@ -80,12 +83,21 @@ async def _prepare_to_stop(server: Server, timeout: float) -> None:
             await checkpoint(server, timeout)
 
 
-async def _until_stopped_or_stuck(server: Server, fast: asyncio.Task[None]) -> None:
+async def _until_stopped_or_stuck(
+    server: Server, postmaster: Postmaster, fast: asyncio.Task[None]
+) -> None:
     """A silent standby, a logical consumer or the archiver can hold up a shutdown for ever."""
-    waited, state = 0.0, ""
+    began, state = clock.now(), ""
+    # Where commits waited for nobody, the last of them may still be on their way.
+    unsent = not (server.wiring.names and server.wiring.names.count)
     while not (await asyncio.wait([fast], timeout=_LINGER_S))[0]:
-        waited += _LINGER_S
-        if state.startswith("shut down") or (state == "in production" and waited > _SESSIONS_END_S):
+        waited = clock.now() - began
+        stuck = state.startswith("shut down") or (
+            state == "in production" and waited > _SESSIONS_END_S
+        )
+        if stuck and unsent and waited < server.config.settings.retry_timeout:
+            stuck = not await asyncio.to_thread(postmaster.sends_wal)
+        if stuck:
             log.warning("the fast shutdown is held up; making it immediate")
             return
         with suppress(PostgresError):

@@ -11,6 +11,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Literal
 
+import psutil
+
 from ha.config import COMMAND_LINE_PARAMETERS
 from ha.config.model import PostgresConfig
 from ha.postgres.conf import MAIN
@@ -157,15 +159,34 @@ class Postmaster:
             await self.exited()
         await _kill_orphans(self._pg, family)
 
-    def client_backends(self) -> list[int]:
-        return [pid for pid, title in self._titles().items() if _CLIENT.match(title)]
+    def promote(self) -> None:
+        """As pg_ctl does it, which works even where no session can be had."""
+        with reporting(f"write to {self._pg.data_dir}"):
+            (self._pg.data_dir / "promote").touch()
+        self._send(signal.SIGUSR1)
 
-    def wal_receiver_pid(self) -> int | None:
-        return next(iter(self._titled("walreceiver")), None)
+    def is_open(self) -> bool:
+        """Whether it has begun, and not ceased, to accept sessions."""
+        with suppress(OSError):
+            lock = (read_file(self._pg.data_dir / "postmaster.pid") or "").split()
+            return self.alive and lock[-1:] == ["ready"]
+        return False
 
-    def startup_title(self) -> str | None:
-        """Such as "startup recovering 000000010000000000000003 waiting"."""
-        return next(iter(self._titled("startup").values()), None)
+    def replay_sleeps(self) -> bool:
+        """Whether the startup process is waiting for WAL that no receiver will bring."""
+        with suppress(psutil.NoSuchProcess):
+            replay = [psutil.Process(pid) for pid in self._titled("startup")]
+            asleep = any(p.status() == psutil.STATUS_SLEEPING and not p.children() for p in replay)
+            return asleep and not self._titled("walreceiver")
+        return False
+
+    def kill_restore_command(self) -> None:
+        """Recovery takes this as fatal, so the server stops."""
+        startup = [process for pid in self._titled("startup") if (process := Process.read(pid))]
+        send_all(descendants(startup, all_processes()), signal.SIGKILL)
+
+    def sends_wal(self) -> bool:
+        return bool(self._titled("walsender"))
 
     def _titled(self, kind: str) -> dict[int, str]:
         return {

@@ -15,7 +15,7 @@ from ha.postgres.confsyntax import render
 from ha.postgres.conninfo import connect, program_login, session_options
 from ha.postgres.control import Control
 from ha.postgres.datadir import Kind, finish_filling, inspect, set_signal
-from ha.postgres.divergence import Divergence, Diverged, compare
+from ha.postgres.divergence import Diverged, Divergence, compare
 from ha.postgres.files import SPARE, delete, entries, make_directory, write_file
 from ha.postgres.forks import Fork, save_fork
 from ha.postgres.postmaster import kill_leftovers, server_command, stale_lock_environment

@@ -1,4 +1,4 @@
-"""Quick looks into pg_wal, for what SQL does not tell about a standby."""
+"""Quick looks into pg_wal, for what neither SQL nor pg_control tells."""
 
 import re
 import sys
@@ -9,6 +9,7 @@ from ha.postgres.lsn import segment_name
 from ha.postgres.programs import reporting
 
 _SEGMENT = re.compile("[0-9A-F]{24}")
+_ALIGNMENT = 8
 _PAGE_HEADER_BYTES = 24
 _SEGMENT_HEADER_BYTES = 40
 
@@ -20,27 +21,24 @@ def newest_timeline(pg: PostgresConfig) -> int:
     return max((int(name[:8], 16) for name in names if _SEGMENT.fullmatch(name)), default=0)
 
 
-def only_half_a_record(
-    pg: PostgresConfig, timeline: int, begin: int, end: int, segment_bytes: int, page_bytes: int
-) -> bool:
-    """Whether the WAL from `begin`, the end of a record, to `end` holds no complete record."""
+def record_end(
+    pg: PostgresConfig, timeline: int, begin: int, segment_bytes: int, page_bytes: int
+) -> int:
+    """Where the record at or just after `begin` ends, by the length in its header."""
 
     def past_header(position: int) -> int:
         if position % page_bytes:
             return position
-        return position + (
-            _PAGE_HEADER_BYTES if position % segment_bytes else _SEGMENT_HEADER_BYTES
-        )
+        first_page = position % segment_bytes == 0
+        return position + (_SEGMENT_HEADER_BYTES if first_page else _PAGE_HEADER_BYTES)
 
     position = past_header(begin)
-    if position + 4 > end:
-        return True
     path = pg.data_dir / "pg_wal" / segment_name(timeline, position, segment_bytes)
     with reporting(f"read {path}"), path.open("rb") as segment:
         segment.seek(position % segment_bytes)
         left = int.from_bytes(segment.read(4), sys.byteorder)
-    while left > 0 and position <= end:
+    while left > 0:
         position = past_header(position)
         on_page = min(left, page_bytes - position % page_bytes)
         position, left = position + on_page, left - on_page
-    return position > end
+    return position + -position % _ALIGNMENT

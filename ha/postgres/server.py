@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
-from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict
 
 from ha import clock
@@ -16,17 +17,20 @@ from ha.core.local import WAIT_FOREVER, Data, Local, Memory, Role, StandbyNames,
 from ha.core.slots import slot_name
 from ha.postgres import memory, segments, standby_names
 from ha.postgres.conf import Replication, read_replication, restore_command, write_configuration
-from ha.postgres.conninfo import local_conninfo, primary_conninfo
+from ha.postgres.conninfo import primary_conninfo
 from ha.postgres.datadir import Kind, inspect
 from ha.postgres.postmaster import Postmaster, kill_leftovers
 from ha.postgres.programs import PostgresError, finish
 from ha.postgres.session import Session
 from ha.postgres.sight import Sight
-from ha.postgres.wal import end_of_wal
+from ha.postgres.slots import logical_failover_parameters
+from ha.postgres.wal import LocalWal
 
 log = logging.getLogger(__name__)
 
 SQL_TIMEOUT_S = 2.0
+_STANDBY_STATES = ("in archive recovery", "shut down in recovery")
+_ASLEEP_S = 2.0
 _SURVEY_EVERY_S = 2.0  # of a stopped server, which only an operator can change
 
 
@@ -48,15 +52,18 @@ class Server:
         self.sight = Sight(self.session)
         self.memory = Memory()
         self.details: dict[str, Any] = {}
-        self.busy = False  # a change is under way, so the directory may be in any state
+        self._busy = False  # a change is under way, so the directory may be in any state
         self.names_proven = False  # every backend knows that commits must wait
+        self.waiting_at: tuple[int | None, float] = None, 0  # a position, and since when
         self._on_exit = on_exit
         self._written_for: Config | None = None
         self._disk = Local(at=float("-inf"))
-        self._last = self._disk
+        self.last_look = self._disk
         self._watcher: asyncio.Task[None] | None = None
         self._looking = asyncio.Lock()
         self._complaint = ""
+        self._major = 0
+        self._asleep_since: float | None = None
 
     @property
     def pg(self) -> PostgresConfig:
@@ -67,7 +74,7 @@ class Server:
         """Never empty in synchronous mode, so that a promotion needs no proof that commits wait."""
         return WAIT_FOREVER if self.config.settings.synchronous else None
 
-    def forget_disk(self) -> None:
+    def _forget_disk(self) -> None:
         self._disk = replace(self._disk, at=float("-inf"))
 
     async def look(self) -> Local:
@@ -78,8 +85,8 @@ class Server:
                 await self.session.close()
                 await self.slot_session.close()
                 self.postmaster, self.sight, self.details = None, Sight(self.session), {}
-                self.forget_disk()
-            if self.postmaster is None and not self.busy and at > self._disk.at + _SURVEY_EVERY_S:
+                self._forget_disk()
+            if self.postmaster is None and not self._busy and at > self._disk.at + _SURVEY_EVERY_S:
                 await self._survey(at)
             local = replace(
                 self._disk,
@@ -90,32 +97,56 @@ class Server:
             )
             if self.postmaster:
                 local = await self._look_inside(local, self.postmaster)
-            self._last = local
+            self.last_look = local
             return local
 
+    @asynccontextmanager
+    async def changing(self) -> AsyncIterator[None]:
+        if self.postmaster is None:
+            async with self._looking:  # a survey under way must not see half of the change
+                pass
+        self._busy = True
+        try:
+            yield
+        finally:
+            self._busy = False
+            self._forget_disk()
+
     async def _survey(self, at: float) -> None:
+        try:
+            found = await asyncio.to_thread(self._read_disk, at)
+        except PostgresError as error:
+            self._complain(str(error))
+            self._disk = Local(at=at, data=Data.UNREADABLE)
+            return
+        if found:
+            self._watch(found)
+            self.names_proven = False
+        elif (
+            self.last_look.data is not Data.READY
+        ):  # a postmaster may have died before the agent began
+            await kill_leftovers(self.pg)
+
+    def _read_disk(self, at: float) -> Postmaster | None:
         pg = self.pg
-        contents = await asyncio.to_thread(inspect, pg)
+        contents = inspect(pg)
         disk = Local(at=at, data=Data[contents.kind.name], system_id=contents.system_id)
-        self.memory = await asyncio.to_thread(memory.load, pg, self.config.name)
-        self.wiring = Wiring()
-        if contents.kind is Kind.READY:
-            self.wiring = _wiring_of(pg, await asyncio.to_thread(read_replication, pg))
-            timeline = await asyncio.to_thread(segments.newest_timeline, pg)
-            disk = replace(disk, timeline=max(timeline, contents.timeline))
-            if found := await asyncio.to_thread(Postmaster.find, pg):
-                self._watch(found)
-                self.names_proven = False
-            else:
-                await kill_leftovers(pg)
-                was_primary = not contents.standby_signal and "recovery" not in contents.state
-                clean = was_primary and contents.state == "shut down"
-                position = await end_of_wal(pg) if clean else None
-                disk = replace(disk, was_primary=was_primary, position=position)
-        self._disk = disk
+        self.memory = memory.load(pg, self.config.name)
+        if contents.kind is not Kind.READY:
+            self.wiring, self._disk = Wiring(), disk
+            return None
+        self._major = contents.major
+        self.wiring = _wiring_of(pg, read_replication(pg))
+        self._disk = replace(
+            disk,
+            timeline=max(segments.newest_timeline(pg), contents.timeline),
+            was_primary=not contents.standby_signal and contents.state not in _STANDBY_STATES,
+            position=contents.clean_end,
+        )
+        return Postmaster.find(pg)
 
     async def _look_inside(self, local: Local, postmaster: Postmaster) -> Local:
-        last, pg = self._last, self.pg
+        pg = self.pg
         local = replace(
             local,
             pid=postmaster.pid,
@@ -126,18 +157,7 @@ class Server:
         try:
             local = await self.sight.look(pg, local, SQL_TIMEOUT_S)
         except PostgresError as error:
-            standby = await asyncio.to_thread((pg.data_dir / "standby.signal").exists)
-            role = Role.STANDBY if standby else Role.PRIMARY
-            ready = last.ready and (last.pid, last.role) == (local.pid, role)
-            refusing = not self.busy and await self._refuses(error)
-            return replace(
-                local,
-                role=role,
-                ready=ready or refusing,
-                refusing=refusing,
-                timeline=max(local.timeline, last.timeline if last.pid == local.pid else 0),
-                details=last.details if ready else {},
-            )
+            return await self._look_from_outside(local, postmaster, error)
         self._complaint = ""
         self.names_proven &= bool(self.sight.facts["names"])
         details = dict(self.details)
@@ -150,17 +170,48 @@ class Server:
             stale |= wanted.standby_names not in (None, self.sight.facts["names"])
         return replace(local, details=details, stale_files=stale)
 
-    async def _refuses(self, error: PostgresError) -> bool:
-        """A server that is full, or rejects the agent's password, is still serving others."""
-        if error.__cause__ is None:  # a timeout
-            return False
-        conninfo = await asyncio.to_thread(local_conninfo, self.pg)
-        refusing = await asyncio.to_thread(pq.PGconn.ping, conninfo.encode()) == pq.Ping.OK
-        if refusing and "FATAL" in str(error) and "the database system is" not in str(error):
-            if str(error) != self._complaint:
-                log.warning("PostgreSQL refuses the agent's session: %s", error)
-            self._complaint = str(error)
-        return refusing
+    async def _look_from_outside(
+        self, local: Local, postmaster: Postmaster, error: PostgresError
+    ) -> Local:
+        last, pg = self.last_look, self.pg
+        standby = await asyncio.to_thread(os.path.exists, pg.data_dir / "standby.signal")
+        role = Role.STANDBY if standby else Role.PRIMARY
+        # A server that is full, or rejects the agent's password, is still serving others.
+        timed_out = error.__cause__ is None
+        refusing = not timed_out and not self._busy and await asyncio.to_thread(postmaster.is_open)
+        if refusing and last.refusing:
+            self._complain(f"PostgreSQL refuses the agent's session: {error}")
+        ready = refusing or (last.ready and (last.pid, last.role) == (local.pid, role))
+        local = replace(
+            local,
+            role=role,
+            ready=ready,
+            refusing=refusing,
+            timeline=max(local.timeline, last.timeline if last.pid == local.pid else 0),
+            details=last.details if ready else {},
+        )
+        if ready or not standby or local.upstream or not self.memory.vouched:
+            self._asleep_since = None
+            return local
+        return await self._look_at_closed_standby(local, postmaster)
+
+    async def _look_at_closed_standby(self, local: Local, postmaster: Postmaster) -> Local:
+        """With many subtransactions open, a standby takes no session until more WAL comes."""
+        if not await asyncio.to_thread(postmaster.replay_sleeps):
+            self._asleep_since = None
+        elif self._asleep_since is None:
+            self._asleep_since = local.at
+        elif local.at > self._asleep_since + _ASLEEP_S:
+            end = (await (await asyncio.to_thread(LocalWal, self.pg)).past())[-1]
+            return replace(
+                local, timeline=end.timeline, position=end.end, detached=True, drained=True
+            )
+        return local
+
+    def _complain(self, text: str) -> None:
+        if text != self._complaint:
+            log.warning("%s", text)
+        self._complaint = text
 
     def replication(self, wiring: Wiring) -> Replication:
         upstream, name = wiring.upstream, self.config.name
@@ -173,9 +224,12 @@ class Server:
     async def write(self, wiring: Wiring) -> None:
         """Durably. `wiring` is updated even if the caller is cancelled meanwhile."""
         config, replication = self.config, self.replication(wiring)
+        voters = wiring.names.names if wiring.names else ()
+        extra = logical_failover_parameters(config, self._major, voters)
+        pg = replace(config.postgres, parameters={**config.postgres.parameters, **extra})
 
         def write_and_note() -> None:
-            write_configuration(config.postgres, replication)
+            write_configuration(pg, replication)
             self.wiring, self._written_for = wiring, config
 
         self.names_proven &= bool(replication.standby_names)

@@ -56,17 +56,26 @@ SELECT json_build_object(
                    WHERE source = 'command line'))
 """
 _WAITS_FOR_WAL = ("RecoveryRetrieveRetryInterval", "RecoveryWalStream")
-_WAITS_FOR_QUERIES = ("RecoveryConflictSnapshot", "RecoveryConflictTablespace", "BufferPin")
+_WAITS_FOR_QUERIES = ("RecoveryConflictSnapshot", "RecoveryConflictTablespace", "BufferPin", "Lock")
+
+
+def _replay_waits_for(facts: Facts) -> str:
+    """The startup process's wait event; for a lock, whichever it is, "Lock"."""
+    kind, event = facts["startup"] or (None, None)
+    return str(kind if kind == "Lock" else event)
 
 
 def blocked_by_query(facts: Facts) -> bool:
-    kind, event = facts["startup"] or (None, None)
-    return kind == "Lock" or event in _WAITS_FOR_QUERIES
+    return _replay_waits_for(facts) in _WAITS_FOR_QUERIES
+
+
+def restores(facts: Facts) -> bool:
+    return _replay_waits_for(facts) == "RestoreCommand"
 
 
 def receiver_gone(facts: Facts) -> bool:
     """While replay waits for the stream, a receiver has been asked for even if none shows yet."""
-    return facts["receiver"] is None and (facts["startup"] or [None])[-1] != "RecoveryWalStream"
+    return facts["receiver"] is None and _replay_waits_for(facts) != "RecoveryWalStream"
 
 
 class Sight:
@@ -120,7 +129,7 @@ class Sight:
 
     async def _as_standby(self, pg: PostgresConfig, local: Local, facts: Facts) -> Local:
         received, replayed = facts["received"], facts["replayed"] or 0
-        waiting_for = (facts["startup"] or [None])[-1]
+        waiting_for = _replay_waits_for(facts)
         streaming = facts["streaming_timeline"] is not None
         timeline = facts["streaming_timeline"] or await asyncio.to_thread(
             segments.newest_timeline, pg
@@ -132,9 +141,8 @@ class Sight:
         else:
             # Replay also sleeps between a broken stream and reading the rest from pg_wal.
             sizes = self.settings["segment_bytes"], self.settings["page_bytes"]
-            drained = await asyncio.to_thread(
-                segments.only_half_a_record, pg, timeline, replayed, received, *sizes
-            )
+            end = await asyncio.to_thread(segments.record_end, pg, timeline, replayed, *sizes)
+            drained = end > received  # what is left is half a record
         cut_off = not facts["conninfo"] and not facts["restore"] and receiver_gone(facts)
         return replace(
             local,
@@ -145,7 +153,7 @@ class Sight:
             replayed=replayed,
             streaming=streaming,
             restoring=not streaming and bool(facts["restore"]),
-            detached=cut_off and local.upstream is None,
+            detached=cut_off and not restores(facts) and local.upstream is None,
             drained=drained,
             replay_held=facts["paused"] or blocked_by_query(facts),
         )

@@ -1,36 +1,40 @@
 """Makes the server's replication slots match what the core wants."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from ha.config.model import Config, PermanentSlot
 from ha.core.actions import KeepSlots
+from ha.core.slots import slot_name
 from ha.postgres.lsn import format_lsn
 from ha.postgres.programs import PostgresError
 from ha.postgres.session import Session
 
 _TIMEOUT_S = 10.0
-_FAILOVER_SLOTS_FROM = 170000
+_FAILOVER_SLOTS_FROM = 17
 _LIST = """
 SELECT json_build_object(
   'name', slot_name, 'type', slot_type, 'database', database, 'plugin', plugin,
   'busy', active OR temporary, 'position', restart_lsn - '0/0',
   -- On a standby, the xmin of an idle slot would hold back the primary's vacuum for good.
-  'spoilt', wal_status = 'lost' OR (pg_is_in_recovery() AND xmin IS NOT NULL))
-FROM pg_replication_slots
+  'spoilt', wal_status = 'lost' OR (pg_is_in_recovery() AND xmin IS NOT NULL),
+  -- An old primary's own copy keeps PostgreSQL from synchronising the new primary's.
+  'superseded', pg_is_in_recovery() AND to_jsonb(slot) @> '{"failover": true, "synced": false}')
+FROM pg_replication_slots slot
 """
 
 
 async def keep_slots(session: Session, config: Config, action: KeepSlots) -> None:
-    """Logical slots are never dropped: their consumers could not get the changes back."""
+    """A primary's logical slots are never dropped: their consumers would miss changes."""
     found = {slot["name"]: slot for (slot,) in await session.query(_LIST, timeout=_TIMEOUT_S)}
     steps: list[tuple[str, list[object]]] = []
     for name, slot in list(found.items()):
-        if slot["type"] != "physical" or slot["busy"] or _ignored(config, slot):
+        if slot["busy"] or _ignored(config, slot):
             continue
         target = action.slots.get(name)
-        if slot["spoilt"] if name in action.slots else action.drop_others:
+        unwanted = slot["spoilt"] if name in action.slots else action.drop_others
+        if unwanted if slot["type"] == "physical" else slot["superseded"] and action.drop_others:
             steps.append(("SELECT pg_drop_replication_slot(%s)", [name]))
             del found[name]
         elif target and slot["position"] and target > slot["position"]:
@@ -48,7 +52,20 @@ async def keep_slots(session: Session, config: Config, action: KeepSlots) -> Non
         raise PostgresError("; ".join(problems))
     for logical in config.slots:
         if logical.database and logical.name not in found:
-            await _create_logical(config, logical)
+            await _create_logical(config, logical, logical.name in action.once_existed)
+
+
+def logical_failover_parameters(
+    config: Config, major: int, voters: Iterable[str]
+) -> dict[str, str]:
+    """Standbys copy the logical slots, and no consumer gets a change before the voters have it."""
+    if major < _FAILOVER_SLOTS_FROM or not any(slot.database for slot in config.slots):
+        return {}
+    return {
+        "sync_replication_slots": "on",
+        "hot_standby_feedback": "on",
+        "synchronized_standby_slots": ",".join(sorted(map(slot_name, voters))),
+    }
 
 
 def _ignored(config: Config, slot: Mapping[str, Any]) -> bool:
@@ -58,16 +75,21 @@ def _ignored(config: Config, slot: Mapping[str, Any]) -> bool:
     )
 
 
-async def _create_logical(config: Config, slot: PermanentSlot) -> None:
+async def _create_logical(config: Config, slot: PermanentSlot, existed: bool) -> None:
     """On the primary only; PostgreSQL's own slot synchronisation copies it to the standbys."""
     session = Session(lambda: replace(config.postgres, database=slot.database or ""))
     try:
-        asked = "SELECT pg_is_in_recovery(), current_setting('server_version_num')::int"
+        asked = "SELECT pg_is_in_recovery(), current_setting('server_version_num')::int / 10000"
         [(standby, version)] = await session.query(asked, timeout=_TIMEOUT_S)
         if version < _FAILOVER_SLOTS_FROM:
             raise PostgresError(
                 f"not creating the logical slot {slot.name}: before PostgreSQL 17 it cannot "
                 "survive a failover, and a new one would skip changes in silence"
+            )
+        if existed and not standby:
+            raise PostgresError(
+                f"the logical slot {slot.name} was lost, and a new one would skip changes: seed "
+                "its consumer again, then remove the slot from /config and add it back"
             )
         if not standby:
             create = "SELECT pg_create_logical_replication_slot(%s, %s, failover => true)"

@@ -2,22 +2,31 @@
 
 import asyncio
 import os
+import re
 import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
+from ha import clock
+from ha.config.model import PostgresConfig
 from ha.core.actions import Follow
-from ha.core.local import Role, StandbyNames
+from ha.core.local import Local, Role, StandbyNames
 from ha.postgres import standby_names
+from ha.postgres.conf import restore_command
 from ha.postgres.divergence import Diverged, compare_running, lacks_wal
-from ha.postgres.programs import BULK_TIMEOUT_S, PostgresError
+from ha.postgres.lsn import history_name
+from ha.postgres.programs import BULK_TIMEOUT_S, PostgresError, finish, run
 from ha.postgres.server import SQL_TIMEOUT_S, Server, Wiring
 from ha.postgres.session import Session
-from ha.postgres.sight import Facts, blocked_by_query, receiver_gone
+from ha.postgres.sight import Facts, blocked_by_query, receiver_gone, restores
 
-_POLL_S = 0.003
+_POLL_S = 0.005
 _SETTLE_TIMEOUT_S = 5.0
+_RESTORE_TIMEOUT_S = 1.0
+_ARCHIVE_PATIENCE_S = 300.0
+_MOST_HISTORIES = 16
+_IS_PRIMARY = "SELECT NOT pg_is_in_recovery()"
 _END_QUERIES = """
 SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
 WHERE backend_type = 'client backend' AND state <> 'idle' AND pid <> pg_backend_pid()
@@ -52,6 +61,7 @@ async def rewire(server: Server, wiring: Wiring) -> Facts:
 async def detach(server: Server) -> None:
     """A reload alone leaves the WAL receiver running for as long as replay waits on a query."""
     facts = await rewire(server, Wiring(None, server.standby_names))
+    restore_deadline = clock.now() + _RESTORE_TIMEOUT_S
     async with _within(_SETTLE_TIMEOUT_S, "the WAL receiver did not stop"):
         while True:
             if facts["receiver"]:
@@ -61,15 +71,26 @@ async def detach(server: Server) -> None:
                 await server.session.query("SELECT pg_wal_replay_resume()", timeout=SQL_TIMEOUT_S)
             if blocked_by_query(facts):
                 await server.session.query(_END_QUERIES, timeout=SQL_TIMEOUT_S)
-            if receiver_gone(facts):
+            if restores(facts):
+                if server.postmaster and clock.now() > restore_deadline:
+                    await asyncio.to_thread(server.postmaster.kill_restore_command)
+                    raise PostgresError("restore_command hangs; PostgreSQL will start without it")
+            elif receiver_gone(facts):
                 return
             await asyncio.sleep(_POLL_S)
             facts = await server.sight.ask(SQL_TIMEOUT_S)
 
 
-async def follow(server: Server, action: Follow) -> int:
-    pg, url = server.pg, action.source.conn_url
+async def follow(server: Server, action: Follow) -> int | None:
     attached = server.wiring.upstream == action.upstream
+    position = None if action.proven else await _verify(server, action, attached)
+    if not attached:
+        await rewire(server, Wiring(action.upstream, server.standby_names))
+    return position
+
+
+async def _verify(server: Server, action: Follow, attached: bool) -> int:
+    pg, url = server.pg, action.source.conn_url
     if server.wiring.upstream and not attached:
         await detach(server)
     async with _within(_SETTLE_TIMEOUT_S, "this node could not be compared with its source"):
@@ -84,22 +105,51 @@ async def follow(server: Server, action: Follow) -> int:
             if source.is_primary and (local.drained or attached):
                 raise Diverged(f"this node holds WAL that {action.source.name} does not")
             await asyncio.sleep(5 * _POLL_S)
-    stranded = attached and local.drained and not local.streaming and not local.restoring
-    if stranded and source.is_primary and await lacks_wal(pg, url, source, local.position):
-        raise Diverged(f"{action.source.name} no longer has the WAL that this node needs", True)
-    if not attached:
-        await rewire(server, Wiring(action.upstream, server.standby_names))
+    if attached and _stranded(server, local) and await lacks_wal(pg, url, source, local.position):
+        cause = f"{action.source.name} no longer has the WAL that this node needs"
+        raise Diverged(cause, beyond_repair=True) if source.is_primary else PostgresError(cause)
     return source.past[-1].end
 
 
+def _stranded(server: Server, local: Local) -> bool:
+    """Nothing arrives. An archive gets a while, as it may be slow or briefly away."""
+    if local.streaming or not local.drained or local.position != server.waiting_at[0]:
+        server.waiting_at = local.position, local.at
+        return False
+    return not local.restoring or local.at > server.waiting_at[1] + _ARCHIVE_PATIENCE_S
+
+
 async def promote(server: Server, names: StandbyNames | None) -> None:
-    facts = await rewire(server, Wiring(None, names))
-    if facts["recovery"]:
-        promotion = "SELECT pg_wal_replay_resume(), pg_promote(false)"
-        await server.session.query(promotion, timeout=SQL_TIMEOUT_S)
+    local, postmaster = server.last_look, server.postmaster
+    if postmaster is None:
+        raise PostgresError("PostgreSQL has stopped")
+    await _fetch_later_histories(server.pg, local.timeline)
+    if local.ready:
+        await rewire(server, Wiring(None, names))
+    else:
+        await server.write(Wiring(None, names))
+        postmaster.reload()
+    if local.role is Role.STANDBY:
+        await finish(postmaster.promote)
     async with _within(server.config.settings.retry_timeout, "PostgreSQL was not promoted"):
-        while await server.session.value("SELECT pg_is_in_recovery()", timeout=SQL_TIMEOUT_S):
+        while postmaster.alive:
+            with suppress(PostgresError):  # it may take no session until it is promoted
+                if await server.session.value(_IS_PRIMARY, timeout=SQL_TIMEOUT_S):
+                    return
             await asyncio.sleep(_POLL_S)
+
+
+async def _fetch_later_histories(pg: PostgresConfig, timeline: int) -> None:
+    """A promotion must not take a timeline number that the archive knows already."""
+    if not (command := restore_command(pg)):
+        return
+    with suppress(PostgresError):  # the first one that is missing ends the search
+        for later in range(timeline + 1, timeline + 1 + _MOST_HISTORIES):
+            name = history_name(later)
+            words = {"%f": name, "%p": f"pg_wal/{name}.new", "%r": "0" * 24, "%%": "%"}
+            fetch = "".join(words.get(part, part) for part in re.split("(%.)", command))
+            script = f'cd "$1" && ({fetch}\n) && mv pg_wal/{name}.new pg_wal/{name}'
+            await run(["sh", "-c", script, "sh", str(pg.data_dir)], timeout_s=_RESTORE_TIMEOUT_S)
 
 
 async def set_names(server: Server, names: StandbyNames | None) -> None:

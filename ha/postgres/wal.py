@@ -1,6 +1,5 @@
 """Reads the WAL in a data directory."""
 
-import asyncio
 import re
 from pathlib import Path
 
@@ -25,8 +24,6 @@ from ha.postgres.programs import (
     program,
     run,
 )
-
-__all__ = ["end_of_wal", "format_lsn", "parse_history", "parse_lsn", "read_history"]
 
 _SEGMENT = re.compile(r"[0-9A-F]{24}")
 _NO_RECORD = re.compile(r"could not find a valid record|error in WAL record|WAL segment size")
@@ -151,9 +148,3 @@ class LocalWal:
                 file.seek(lsn % size)
                 file.write(bytes(size - lsn % size))
             sync(path)
-
-
-async def end_of_wal(pg: PostgresConfig) -> int:
-    """Where the last complete record of a stopped server ends."""
-    wal = await asyncio.to_thread(LocalWal, pg)
-    return (await wal.past())[-1].end

@@ -28,7 +28,6 @@ _STATES = (
     "crashed",
 )
 _COUNTERS = {f"patroni_xlog_{kind}location" for kind in ("", "received_", "replayed_")}
-_COUNTERS.add("patroni_postgres_timeline")
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 

@@ -28,6 +28,8 @@ from ha.runtime.perform import Performer
 
 log = logging.getLogger(__name__)
 
+_TIMER_STEP_S = 0.001  # a timer may be early by this much, which would waste a turn
+
 
 class Agent:
     state: State
@@ -38,7 +40,7 @@ class Agent:
         self.on_reload: list[Callable[[Config], None]] = []
         self._configuration = configuration
         self._server = Server(configuration.config, lambda: self._spawn(self._look()))
-        self._fence = Fence(configuration.config, lambda: self.tell(Guarded(fired=True)))
+        self._fence = Fence(configuration.config, self.tell)
         self._performer = Performer(store, peers, self._fence, self._server, self.tell)
         self._journal = Journal()
         self._loop = asyncio.get_running_loop()
@@ -119,7 +121,7 @@ class Agent:
         try:
             now = self.decided_at = clock.now()
             turn = decide(self.state, now, time.time())
-            self._timer = self._loop.call_later(turn.wake_at - now, self._turn)
+            self._timer = self._loop.call_later(turn.wake_at - now + _TIMER_STEP_S, self._turn)
             for action in turn.actions:
                 self._start(action, now)
             self._performer.callbacks.notice(self.state, self.config)

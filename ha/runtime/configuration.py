@@ -104,6 +104,7 @@ class Configuration:
             watchdog_failed=watchdog_failed,
             use_slots=pg.use_slots,
             permanent_slots=frozenset(slot.name for slot in config.slots if not slot.database),
+            logical_slots=frozenset(slot.name for slot in config.slots if slot.database),
         )
 
 

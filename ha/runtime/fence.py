@@ -16,16 +16,16 @@ _TIMEOUT_S = 2.0
 
 
 class Fence:
-    def __init__(self, config: Config, on_lost: Callable[[], None]) -> None:
+    def __init__(self, config: Config, on_lost: Callable[[Guarded], None]) -> None:
         self.config = config
         self.watchdog = Watchdog(config.watchdog)
         self._on_lost = on_lost
         self._guard: Guard | None = None
         self._attaching = asyncio.Lock()
 
-    async def attach(self, postmaster: int | None = None) -> Guarded:
+    async def attach(self) -> Guarded:
         state = (await self._connected()).state
-        return Guarded(state.deadline, postmaster, state.fired)
+        return Guarded(state.deadline, None, state.fired)
 
     async def _connected(self) -> Guard:
         async with self._attaching:
@@ -34,9 +34,10 @@ class Fence:
             return self._guard
 
     def _lost(self) -> None:
-        log.error("the guard has died; if it was armed, the kernel has stopped PostgreSQL")
+        armed = self._guard is not None and self._guard.state.deadline is not None
+        log.error("the guard has died%s", ", so the kernel has stopped PostgreSQL" if armed else "")
         self._guard = None
-        self._on_lost()
+        self._on_lost(Guarded(fired=armed))
 
     async def arm(self, deadline: float, pid: int) -> Guarded:
         if not self.watchdog.active:

@@ -7,6 +7,8 @@ import os
 import signal
 from pathlib import Path
 
+import uvloop
+
 from ha import __version__
 from ha.core.events import Signal
 from ha.errors import HaError
@@ -27,7 +29,7 @@ def run(path: Path | None) -> None:
         raise HaError("PostgreSQL does not run as root: start ha as the owner of its data")
     with logging_to(configuration.config.log):
         configuration.recall()
-        asyncio.run(_run(configuration))
+        uvloop.run(_run(configuration))
 
 
 async def _run(configuration: Configuration) -> None:

@@ -72,12 +72,8 @@ class Performer:
                 await finish(memory.save, server.pg, server.config.name, action.memory)
                 server.memory = action.memory
             case do.Change():
-                server.busy = True
-                try:
+                async with server.changing():
                     return await self._change(action)
-                finally:
-                    server.busy = False
-                    server.forget_disk()
         return None
 
     async def _renew(self, action: do.Renew, timeout: float) -> Granted:

@@ -72,7 +72,7 @@ def _counts(plan: Plan) -> Iterator[tuple[Experiment, str, str, int, int]]:
 
 def jobs(plan: Plan) -> list[Job]:
     return [
-        Job(what, what.stand_from(Stand(agent, profile, tls=plan.tls)), number)
+        Job(what, what.stand_from(Stand(agent, profile, tls=plan.tls, label=profile)), number)
         for what, agent, profile, full, quick in _counts(plan)
         for number in range(1, (quick if plan.quick else full) + 1)
     ]

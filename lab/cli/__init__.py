@@ -10,7 +10,10 @@ main = lazy_group(
     {
         **{name: f"lab.cli.cluster:{name}" for name in ("up", "down", "status", "psql", "logs")},
         **{name: f"lab.cli.faults:{name}" for name in ("fault", "heal")},
-        **{name: f"lab.cli.runs:{name}" for name in ("experiment", "chaos", "bench", "report")},
+        **{
+            name: f"lab.cli.runs:{name}"
+            for name in ("experiment", "chaos", "compare", "bench", "report")
+        },
         "simulate": "lab.simulator.command:simulate",
         "build": "lab.cli.cluster:build",
     },

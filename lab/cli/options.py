@@ -2,7 +2,7 @@
 
 import functools
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,15 +39,33 @@ _STAND_OPTIONS = [
     click.option("--postgres", type=click.IntRange(15, 18), default=17, show_default=True),
     click.option("--patroni-version", "patroni", default=Stand.patroni, show_default=True),
     click.option("--ha-nodes", default=1, type=click.IntRange(1, 6), help="Of a mixed cluster."),
+    click.option("--leader", default="", help="The node that leads when a run begins."),
+    click.option(
+        "--config",
+        multiple=True,
+        type=click.Path(exists=True, path_type=Path),
+        help="Your patroni.yml, or the output of `patronictl show-config`. Give each once.",
+    ),
     click.option("--etcd-apart/--etcd-on-nodes", default=True, help="Where etcd runs."),
     click.option("--tls", is_flag=True, help="TLS and passwords on every connection."),
     click.option("--small-disk", is_flag=True, help="Small volumes, for the fault full-disk."),
     click.option("--scale", type=click.IntRange(1, 200), default=5, help="Of pgbench's tables."),
 ]
 _STAND_FIELDS = (
-    *("agent", "profile", "nodes", "postgres", "patroni", "ha_nodes"),
+    *("agent", "profile", "nodes", "postgres", "patroni", "ha_nodes", "leader"),
     *("etcd_apart", "tls", "small_disk", "scale"),
 )
+
+
+def with_config(stand: Stand, paths: Sequence[Path]) -> Stand:
+    if not paths:
+        return stand
+    from lab.user_config import adapt
+
+    adapted, changes = adapt(stand, paths)
+    for sentence in changes:
+        click.echo(sentence, err=True)
+    return adapted
 
 
 def stand_options(command: Command) -> Command:
@@ -56,7 +74,7 @@ def stand_options(command: Command) -> Command:
     @functools.wraps(command)
     def with_stand(**options: Any) -> None:
         stand = Stand(**{name: options.pop(name) for name in _STAND_FIELDS})
-        command(stand=stand, **options)
+        command(stand=with_config(stand, options.pop("config")), **options)
 
     decorated: Command = with_stand
     for option in reversed(_STAND_OPTIONS):

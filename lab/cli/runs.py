@@ -2,13 +2,20 @@
 
 import secrets
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from lab.cli.options import clean_up_on_signals, results_option, runs_option, stand_options
-from lab.stand import Stand
+from lab.cli.options import (
+    clean_up_on_signals,
+    results_option,
+    runs_option,
+    stand_options,
+    with_config,
+)
+from lab.stand import AGENTS, Stand
 
 if TYPE_CHECKING:
     from lab.experiment import Experiment
@@ -24,7 +31,7 @@ def _run_alone(
     from lab.cluster import Cluster
     from lab.experiment import carry_out, new_folder
 
-    folder = folder or new_folder(runs, what.name, stand)
+    folder = folder or new_folder(runs, what.name, what.stand_from(stand))
     with Cluster.temporary(what.stand_from(stand), say=click.echo) as cluster:
         carry_out(what, cluster, folder, console=Console(), **options)
     return folder
@@ -62,10 +69,10 @@ def experiment(
             click.echo(f"{known.name:<24}{known.description}")
         return
     clean_up_on_signals()
-    folders = [
-        _run_alone(what, stand, runs, seed=seed, script=script) for what in experiments.find(name)
-    ]
-    sys.exit(not all([_show_verdict(folder) for folder in folders]))  # noqa: C419 - show each
+    passed = True
+    for what in experiments.find(name):
+        passed &= _show_verdict(_run_alone(what, stand, runs, seed=seed, script=script))
+    sys.exit(not passed)
 
 
 @click.command()
@@ -91,6 +98,43 @@ def chaos(seed: int | None, minutes: float, runs: Path, stand: Stand) -> None:
     passed = _show_verdict(folder)
     click.echo(f"Replay or edit seed {seed} with the same options: lab experiment {schedule}")
     sys.exit(not passed)
+
+
+@click.command()
+@click.argument("sides", nargs=2, metavar="LEFT RIGHT")
+@click.option(
+    "--experiment",
+    "names",
+    multiple=True,
+    default=["kill-leader", "partition-leader"],
+    show_default=True,
+)
+@click.option("--repeat", type=click.IntRange(1, 100), default=1, help="Runs of each experiment.")
+@runs_option
+@stand_options
+def compare(
+    sides: tuple[str, str], names: tuple[str, ...], repeat: int, runs: Path, stand: Stand
+) -> None:
+    """Run the same experiments on two set-ups, and print their figures side by side.
+
+    A side is a configuration file, an agent, or AGENT:PROFILE such as patroni:tuned.
+    """
+    from lab import experiment as experiments
+    from lab import report as reports
+
+    def stand_of(side: str) -> Stand:
+        agent, _, profile = side.partition(":")
+        if agent in AGENTS:
+            return replace(stand, agent=agent, profile=profile or stand.profile)
+        return replace(with_config(stand, [Path(side)]), label=side)
+
+    clean_up_on_signals()
+    stands = [stand_of(side) for side in sides]
+    chosen = [what for name in names for what in experiments.find(name)] * repeat
+    left, right = ([_run_alone(what, side, runs) for what in chosen] for side in stands)
+    page = right[-1] / "comparison.md"
+    page.write_text(reports.compare(left, right))
+    click.echo(f"\n{page.read_text()}\nSaved as {page}")
 
 
 @click.command()

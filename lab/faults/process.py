@@ -1,13 +1,14 @@
 """Faults of single processes on a database host, and what an operator does to them."""
 
-from dataclasses import dataclass, field
+import time
+from dataclasses import dataclass
 from typing import ClassVar
 
 from lab.cluster import Cluster
 from lab.errors import LabError
 from lab.faults.base import Fault
 from lab.files import DATA_DIR
-from lab.host import Host, wait_until
+from lab.host import Host
 
 # Each prints process ids.
 _FINDERS = {
@@ -16,7 +17,8 @@ _FINDERS = {
     "postmaster": f"head -1 {DATA_DIR}/postmaster.pid",
     "postgres": "pgrep -x postgres",
 }
-_AGENT_RUNS = "kill -0 $(cat /run/lab/agent.pid)"
+_QUIET_S = 0.7  # starting a command in a container would take a core from the failover
+AGENT_RUNS = "kill -0 $(cat /run/lab/agent.pid)"
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Signalled(Fault):
         host.shell(f"({find}) >{self._record()}; kill -{self.SIGNAL} $(cat {self._record()}) || :")
 
     def _states(self, host: Host) -> str:
+        time.sleep(_QUIET_S)
         return host.shell(f"ps -o state= -p $(paste -sd, {self._record()}) || :")
 
 
@@ -52,7 +55,7 @@ class KillProcess(Signalled):
         return not self._states(host).strip("Z\n")
 
     def heal(self, cluster: Cluster, host: Host) -> None:
-        host.shell(f"{_AGENT_RUNS} 2>/dev/null || /opt/images/start-agent")
+        host.shell(f"{AGENT_RUNS} 2>/dev/null || /opt/images/start-agent")
 
 
 @dataclass
@@ -84,7 +87,7 @@ class Switchover(Fault):
 
     NAME = "switchover"
 
-    candidate: str = field(default="")
+    candidate: str = ""
 
     def inject(self, cluster: Cluster, host: Host) -> None:
         body = {"leader": host.name, **({"candidate": self.candidate} if self.candidate else {})}
@@ -94,11 +97,3 @@ class Switchover(Fault):
 
     def holds(self, cluster: Cluster, host: Host) -> bool:
         return cluster.present.leader not in (None, host.name)
-
-
-def swap_agent(cluster: Cluster, node: str, agent: str) -> None:
-    """Stops the node's agent, and starts the other one on the same file and data."""
-    host = cluster[node]
-    host.shell("kill $(cat /run/lab/agent.pid)")
-    wait_until(lambda: not host.succeeds(_AGENT_RUNS), 60, f"The agent on {node} did not stop")
-    host.shell('printf %s "$1" >/etc/lab/agent; /opt/images/start-agent', agent)

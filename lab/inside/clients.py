@@ -50,11 +50,11 @@ class Writer:
             with self._lock:
                 write_id = next(self._ids)
                 self._in_flight[write_id] = now(), node
-            row = link.row(b"SELECT lab_write(%s)", [write_id])
+            taken = link.ask(b"SELECT to_json(lab_write($1))", write_id)
             with self._lock:
-                if row is None:
+                if taken is None:
                     self._report(write_id, "unknown")
-                elif row[0]:
+                elif taken:
                     self._report(write_id, "warning" if link.warned else "acknowledged")
                 elif now() > self._reported_at + 2 * period_s:
                     self._report(write_id, "failed")  # a standby's refusal matters in an outage
@@ -75,13 +75,13 @@ def probe(node: str) -> None:
     link, last = Link(LOOPBACK, "-c synchronous_commit=local"), ""
     for _ in ticks(PROBE_PERIOD_S):
         opened = link.open()
-        sent, row = now(), link.row(b"SELECT lab_probe(%s)", [node])
-        outcome = "unknown" if opened and row is None else "failed"
-        if row and row[0]:
-            outcome = "acknowledged"
+        sent, taken = now(), link.ask(b"SELECT to_json(lab_probe($1))", node)
+        outcome = "acknowledged" if taken else "unknown" if opened and taken is None else "failed"
         if outcome != last or outcome == "acknowledged":
             emit("probe", sent, end=now(), node=node, outcome=outcome)
         last = outcome
+        if not opened:  # each attempt makes a server that is shutting down fork
+            time.sleep(2 * PROBE_PERIOD_S)
 
 
 def transfer(node: str) -> None:
@@ -89,16 +89,18 @@ def transfer(node: str) -> None:
     for _ in ticks(BANK_PERIOD_S):
         if link.open():
             payer, payee = random.sample(range(1, 11), 2)
-            link.row(b"SELECT lab_transfer(%s, %s, %s)", [payer, payee, random.randint(1, 20)])
+            link.ask(
+                b"SELECT to_json(lab_transfer($1, $2, $3))", payer, payee, random.randint(1, 20)
+            )
 
 
 def audit(node: str) -> None:
     link = Link(node)
-    sql = b"""SELECT pg_is_in_recovery(), sum(balance)::bigint, (SELECT value FROM lab_counter)
+    sql = b"""SELECT json_build_array(pg_is_in_recovery(), sum(balance), (TABLE lab_counter))
               FROM lab_accounts"""
     for _ in ticks(BANK_PERIOD_S):
         sent = now()
-        if link.open() and (row := link.row(sql)):
+        if link.open() and (row := link.ask(sql)):
             standby, total, counter = row
             emit("bank", sent, end=now(), node=node, total=total, expected=BANK_TOTAL)
             if not standby:

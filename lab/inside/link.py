@@ -1,6 +1,6 @@
 """A client's connection to one node, which comes back by itself."""
 
-from collections.abc import Sequence
+import json
 from contextlib import suppress
 from typing import Any
 
@@ -35,12 +35,20 @@ class Link:
     def _notice(self, notice: psycopg.errors.Diagnostic) -> None:
         self.warned |= "wait for synchronous replication" in (notice.message_primary or "")
 
-    def row(self, sql: bytes, arguments: Sequence[object] = ()) -> tuple[Any, ...] | None:
-        """None if the statement failed, in which case it may have committed all the same."""
+    def ask(self, sql: bytes, *arguments: object) -> Any:
+        """The one JSON value that the statement returns.
+
+        None if it failed, in which case it may have committed all the same. libpq is called
+        directly: at hundreds of statements a second, cursors would load the cluster's cores.
+        """
         self.warned = False
         if self._connection is None:
             return None
+        values = [str(argument).encode() for argument in arguments]
         try:
-            return self._connection.execute(sql, arguments or None).fetchone()
+            result = self._connection.pgconn.exec_params(sql, values)
         except psycopg.Error:
             return None
+        if result.status != psycopg.pq.ExecStatus.TUPLES_OK:
+            return None
+        return json.loads(result.get_value(0, 0) or b"null")

@@ -15,16 +15,17 @@ from lab.inside.common import TLS, emit, now, settings
 from lab.inside.link import Link
 
 _PRESENT_PERIOD_S = 0.1
-_LEASE_PERIOD_S = 0.025
-_ROLE_PERIOD_S = 0.05
+_CLOSELY_S = 0.02  # while the moment of a change is a figure
+_LOOSELY_S = 0.1
 _SAME_RENEWAL_S = 0.2
 _ROLE = b"""
-SELECT CASE WHEN NOT pg_is_in_recovery() THEN 'primary'
+SELECT json_build_array(
+       CASE WHEN NOT pg_is_in_recovery() THEN 'primary'
             WHEN status = 'streaming' THEN 'streaming' ELSE 'standby' END,
        CASE WHEN pg_is_in_recovery() THEN received_tli
             ELSE ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int END,
        (CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
-             ELSE pg_current_wal_lsn() END - '0/0')::bigint
+             ELSE pg_current_wal_lsn() END - '0/0'))
 FROM pg_stat_get_wal_receiver()
 """
 
@@ -84,13 +85,17 @@ class Observer:
                 with suppress(Exception), self.connect(host) as client:
                     last = (0, 0)
                     while True:
-                        time.sleep(_LEASE_PERIOD_S)
+                        # Under a peer lease, no failover waits for this one.
+                        period = (
+                            _LOOSELY_S if "peer_lease" in self.keys.get("sync", "") else _CLOSELY_S
+                        )
+                        time.sleep(period)
                         lease, leader = self.lease, self.keys.get("leader")
                         if not lease:
                             self.expires = None
                             continue
                         info = client.get_lease_info(lease)
-                        t = now() - _LEASE_PERIOD_S / 2
+                        t = now() - period / 2
                         if lease == last[0] and last[1] != info.TTL and info.TTL >= 0:
                             self.expires = t + min(info.TTL + 1, info.grantedTTL)
                             if self.expires - info.grantedTTL > renewed + _SAME_RENEWAL_S:
@@ -106,13 +111,13 @@ class Observer:
     def follow_role(self, node: str) -> None:
         link, last = Link(node, patience_s=1), None
         while True:
-            row = link.row(_ROLE) if link.open() else None
+            row = link.ask(_ROLE) if link.open() else None
             role, timeline, position = row or ("down", None, None)
             self.roles[node] = {"role": role, "timeline": timeline, "lsn": position, "t": now()}
             if (role, timeline) != last:
                 emit("role", now(), node=node, role=role, timeline=timeline)
             last = role, timeline
-            time.sleep(_ROLE_PERIOD_S)
+            time.sleep(_LOOSELY_S if role in ("primary", "streaming") else _LOOSELY_S / 2)
 
     def publish(self) -> None:
         while True:

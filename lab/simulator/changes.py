@@ -107,6 +107,9 @@ def rejoin(agent: Agent, server: Postgres, action: actions.Rejoin) -> Steps:
 
 def follow(agent: Agent, server: Postgres, action: actions.Follow) -> Steps:
     yield 0.005
+    if action.proven:
+        server.attach(action.upstream)
+        return None
     if server.upstream != action.upstream:
         server.attach(None)
     source = yield from _connect(server, action.source)

@@ -102,6 +102,9 @@ class Postgres:
             return
         if not source.ready or not source.wal.holds(self.wal):
             self.source = None
+            if source.ready and not source.in_recovery and not self.wal.holds(source.wal):
+                # A standby past the fork still tells its own position, and that releases commits.
+                source.acknowledge({self.host.name: self.wal.end})
         elif self.position() == self.wal.end:  # a restarted standby first replays what it has
             self.source, self.has_received = (source, source.pid), True
             if self.wal != source.wal:
@@ -115,11 +118,12 @@ class Postgres:
             if closed and self.world.network.carries_wal(self.host, peer):
                 del self.senders[name]
 
-    def acknowledge(self) -> None:
+    def acknowledge(self, passing: dict[str, int] | None = None) -> None:
         names, position = self.names_obeyed, self.wal.end
         if names.count:
-            flushed = sorted(at for name, at in self.senders.items() if name in names.names)
-            position = flushed[-names.count] if len(flushed) >= names.count else 0
+            senders = self.senders | passing if passing else self.senders
+            flushed = sorted(at for name, at in senders.items() if name in names.names)
+            position = min(position, flushed[-names.count]) if len(flushed) >= names.count else 0
         if position > self.acknowledged:
             self.acknowledged = position
             self.world.judge.saw_commit(self, Wal(self.wal.branches, position))

@@ -104,6 +104,8 @@ def test_a_page_has_the_same_fields(both, node, path):
 @pytest.mark.parametrize("method", ["GET", "HEAD", "OPTIONS"])
 def test_every_check_gives_the_same_code(both, node, method):
     theirs, ours = ({p: c.nodes[node].http(p, method)[0] for p in CHECKS} for c in both)
+    if method != "GET":  # Patroni knows these two only by GET; we answer alike by any method
+        theirs |= {"/liveness": 200, "/readiness": 200}
     assert ours == theirs
 
 
@@ -117,7 +119,7 @@ def test_a_bad_command_gets_the_same_code(both, method, path, body):
 def test_metrics_have_the_same_names_labels_and_states(both, node):
     def samples(cluster):
         families = text_string_to_metric_families(cluster.nodes[node].http("/metrics")[1])
-        moving = ("location", "time", "timestamp", "last_seen")
+        moving = ("location_total", "time", "timestamp", "last_seen")
         return {
             s.name: (family.type, s.labels, None if s.name.endswith(moving) else s.value)
             for family in families
@@ -134,7 +136,7 @@ def test_our_commands_read_an_untouched_patroni_cluster(both):
     watched = ("config", "sync", "leader", "failsafe", "initialize")
     before = [cluster.etcdctl("get", "-w", "fields", f"/service/demo/{key}") for key in watched]
     assert "streaming" in cluster.ha("list")
-    assert "Patroni" in cluster.ha("doctor")
+    assert "Failover: possible, to a" in cluster.ha("doctor", status=4)  # etcd shares the host
     assert "valid" in cluster.ha("check", cluster.nodes[0].file)
     after = [cluster.etcdctl("get", "-w", "fields", f"/service/demo/{key}") for key in watched]
     assert [text.partition('"Key"')[2] for text in after] == [

@@ -121,11 +121,8 @@ async def test_stop_escalates_past_a_command_that_ignores_signals(servers):
 
 async def test_process_titles_and_a_standby_with_lower_limits(servers):
     a, b = await servers.pair(parameters={"max_connections": "40"})
-    with a.connect() as session:
-        await until(lambda: a.postmaster.client_backends() == [session.info.backend_pid])
-    assert b.postmaster.wal_receiver_pid() == b.sql("SELECT pid FROM pg_stat_wal_receiver")
-    assert b.postmaster.startup_title().startswith("startup recovering 0000")
-    assert a.postmaster.wal_receiver_pid() is a.postmaster.startup_title() is None
+    await until(lambda: a.postmaster.is_open() and a.postmaster.sends_wal())
+    assert not b.postmaster.sends_wal() and not b.postmaster.replay_sleeps()
     await b.stop()
     b.change(parameters={**b.pg.parameters, "max_connections": "30"})
     await b.start(a)

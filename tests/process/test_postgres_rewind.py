@@ -12,15 +12,19 @@ from click.testing import CliRunner
 from ha.cli.salvage import salvage
 from ha.postgres.clone import clone
 from ha.postgres.datadir import Kind, inspect, recall, remember
+from ha.postgres.divergence import compare_running, diverged
 from ha.postgres.forks import save_fork, saved_forks
 from ha.postgres.postmaster import Postmaster
 from ha.postgres.programs import PostgresError, program
-from ha.postgres.divergence import compare_running, diverged
 from ha.postgres.rewind import RewindImpossible, rewind
-from ha.postgres.wal import LocalWal, end_of_wal
+from ha.postgres.wal import LocalWal
 from tests.support.postgres import script, until
 
 IDS = "SELECT array_agg(id ORDER BY id) FROM t"
+
+
+async def end_of_wal(pg):
+    return (await LocalWal(pg).past())[-1].end
 
 
 async def fork(a, b, *lost, mode="immediate"):
@@ -127,7 +131,7 @@ async def test_crashed_primary_rejoins_and_its_lost_commits_can_be_listed(server
 async def test_cleanly_stopped_primary_needs_no_rewind(servers):
     a, b = await servers.pair()
     await a.stop()
-    assert await end_of_wal(a.pg) == b.lsn("pg_last_wal_receive_lsn")
+    assert await end_of_wal(a.pg) == inspect(a.pg).clean_end == b.lsn("pg_last_wal_receive_lsn")
     with pytest.raises(PostgresError, match="hot standby"):
         await diverged(a.pg, b.url)
     await b.promote()

@@ -142,7 +142,7 @@ class Server:
 
     async def detach(self):
         self.follow(None)
-        await until(lambda: not self.postmaster.wal_receiver_pid())
+        await until(lambda: not self.postmaster._titled("walreceiver"))
 
     async def promote(self):
         self.sql("SELECT pg_promote(false)")

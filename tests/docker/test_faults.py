@@ -1,0 +1,86 @@
+"""Every fault takes hold and heals, on a cluster with TLS and passwords everywhere."""
+
+import psycopg
+import pytest
+
+from lab.api import LabError, Stand, faults
+from tests.support.agents import eventually
+
+EVERY_KIND = [
+    faults.Kill("standby"),
+    faults.PowerOff("leader,etcd-leader"),
+    faults.Freeze(),
+    faults.KillProcess(process="guard"),
+    faults.KillProcess(process="postmaster"),
+    faults.FreezeProcess(process="agent+guard"),
+    faults.StopAgent(),
+    faults.Switchover(),
+    faults.Disconnect("standby"),
+    faults.Partition(peers="nodes", direction="out"),
+    faults.Partition(peers="etcd", port=2379, refuse=True),
+    faults.Loss(percent=10),
+    faults.Delay("standby", seconds=0.05, jitter=0.05, port=5432),
+    faults.Busy(processes=2),
+    faults.FullDisk("standby"),
+    faults.QuorumLoss(),
+    faults.RevokeLease(),
+    faults.Compact(),
+    faults.FullQuota(),
+    faults.Wipe(),
+]
+
+
+@pytest.fixture(scope="module")
+def lab_stand():
+    return Stand(tls=True, small_disk=True, dcs={"ttl": 20, "loop_wait": 1, "retry_timeout": 3})
+
+
+def test_the_list_has_every_kind():
+    assert {fault.NAME for fault in EVERY_KIND} == faults.FAULTS.keys()
+
+
+@pytest.mark.parametrize("fault", EVERY_KIND, ids=lambda fault: fault.title)
+def test_a_fault_is_survived(lab_run, fault):
+    lab_run.bank()
+    lab_run.inject(fault)
+    lab_run.sleep(2.5)
+    lab_run.finish(check_replicas=True)
+    lab_run.expect_safe()
+
+
+def test_a_fault_that_does_nothing_is_an_error(lab_cluster, monkeypatch):
+    monkeypatch.setattr(faults.Freeze, "inject", lambda *_: None)
+    monkeypatch.setattr("lab.faults.base._PROOF_TIMEOUT_S", 0.3)
+    with pytest.raises(LabError, match="did not take hold"):
+        faults.Freeze("pg1").apply(lab_cluster)
+
+
+def test_an_application_rides_through_a_failover(lab_cluster, lab_run):
+    def execute(statement):
+        with psycopg.connect(lab_cluster.conninfo, connect_timeout=2) as session:
+            return session.execute(statement).rowcount
+
+    eventually(lambda: execute("CREATE TABLE orders AS SELECT 1 AS n"))
+    lab_run.inject(faults.PowerOff("leader"))
+    assert eventually(lambda: execute("UPDATE orders SET n = 2")) == 1
+    lab_run.expect_safe()
+
+
+def test_every_connection_is_protected(lab_cluster):
+    leader = lab_cluster[lab_cluster.leader]
+    encrypted = "SELECT ssl FROM pg_stat_replication JOIN pg_stat_ssl USING (pid)"
+    assert leader.sql(encrypted).split() == ["t", "t"]
+    with pytest.raises(LabError):
+        lab_cluster.etcdctl("get", "/service/demo/leader", login=False)
+    ask = """
+import http.client, ssl, sys
+context = ssl.create_default_context(cafile="/etc/lab/tls/ca.crt")
+if sys.argv[2]:
+    context.load_cert_chain("/etc/lab/tls/node.crt", "/etc/lab/tls/node.key")
+link = http.client.HTTPSConnection("pg1", 8008, context=context)
+link.request("POST", sys.argv[1], "{}")
+print(link.getresponse().status)
+"""
+    for path in ("/ha/heartbeat", "/ha/seal", "/failsafe", "/switchover"):
+        codes = [lab_cluster["pg2"].run("python", "-c", ask, path, cert) for cert in ("", "yes")]
+        assert codes == ["403", "401"]

@@ -1,0 +1,125 @@
+"""A primary that is sick or merely busy, and standbys that are hard to promote or to mend."""
+
+import signal
+from contextlib import ExitStack
+
+import psutil
+import psycopg
+
+from tests.support.agents import eventually
+
+
+def kill_postmaster(node):
+    psutil.Process(node.postmaster).kill()
+
+
+def test_a_primary_whose_disk_cannot_be_read_is_replaced(agents):
+    cluster = agents()
+    a, _, _ = cluster.start("a", "b", "c")
+    (a.data / "global/pg_control").write_bytes(b"\xff" * 8192)
+    kill_postmaster(a)
+    cluster.leader(other_than=a)
+    eventually(lambda: "cannot be read" in a.log)
+    assert a.process.poll() is None and not a.passes("/primary")
+
+
+def test_a_stopped_postmaster_is_replaced_though_old_sessions_work(agents):
+    cluster = agents()
+    a, _, _ = cluster.start("a", "b", "c")
+    psutil.Process(a.postmaster).send_signal(signal.SIGSTOP)
+    new = cluster.leader(other_than=a)
+    assert cluster.wait_whole() is new
+
+
+def test_a_full_server_is_not_a_failure(agents):
+    cluster = agents({"postgresql": {"parameters": {"max_connections": 25}}})
+    a, _, _ = cluster.start("a", "b", "c")
+    evict = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'ha'"
+    with ExitStack() as sessions:
+        first = sessions.enter_context(a.connect())
+
+        def fill():
+            first.execute(evict)
+            try:
+                while True:
+                    sessions.enter_context(a.connect())
+            except psycopg.OperationalError:
+                return "refuses the agent's session" in a.log
+
+        eventually(fill)
+        first.execute("SELECT pg_sleep(5)")  # longer than retry_timeout
+        assert a.passes("/primary")
+    assert cluster.wait_whole() is a
+
+
+def test_paused_replay_and_a_blocking_query_do_not_hold_up_a_promotion(agents):
+    cluster = agents({"postgresql": {"parameters": {"max_standby_streaming_delay": -1}}})
+    a, b, c = cluster.start("a", "b", "c")
+    a.sql("CREATE TABLE t (n int)")
+    eventually(lambda: c.value("SELECT to_regclass('t')"))
+    b.sql("SELECT pg_wal_replay_pause()")
+    with c.connect() as reader:
+        reader.execute("BEGIN; TABLE t")
+        a.sql("ALTER TABLE t ADD m int; INSERT INTO t VALUES (1, 2)")
+        kill_postmaster(a)
+        assert cluster.leader(other_than=a).sql("TABLE t") == [(1, 2)]
+        reader.close()
+    cluster.wait_whole()
+
+
+def test_a_hung_restore_command_does_not_hold_up_a_promotion(agents, tmp_path):
+    hang = tmp_path / "hang"
+    restore = f"if test -e {hang}; then sleep 600; fi; false"
+    cluster = agents({"postgresql": {"recovery_conf": {"restore_command": restore}}})
+    a, b = cluster.start("a", "b")
+    a.sql("CREATE TABLE t AS SELECT 1 AS n")
+    hang.touch()
+    b.sql("SELECT pg_reload_conf()")
+    psutil.Process(b.value("SELECT pid FROM pg_stat_wal_receiver")).terminate()
+    eventually(lambda: b.sql("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'RestoreCommand'"))
+    a.stop(signal.SIGKILL)
+    a.destroy()
+    assert cluster.leader(other_than=a).sql("TABLE t") == [(1,)]
+
+
+def test_a_server_that_never_opens_as_a_standby_is_promoted_all_the_same(agents):
+    cluster = agents()
+    (a,) = cluster.start("a")
+    a.sql("CREATE TABLE t (n int); INSERT INTO t VALUES (0)")
+    with a.connect() as session:
+        session.execute("BEGIN" + "; SAVEPOINT s; INSERT INTO t VALUES (1)" * 100)
+        a.sql("CHECKPOINT")
+        kill_postmaster(a)
+        session.close()
+    eventually(lambda: a.status()["timeline"] == 2)
+    assert cluster.leader().sql("TABLE t") == [(0,)]
+
+
+def test_a_standby_whose_wal_was_recycled_is_cloned_again(agents):
+    parameters = {"wal_keep_size": "16MB", "max_slot_wal_keep_size": "16MB", "wal_recycle": "off"}
+    cluster = agents({"postgresql": {"parameters": parameters}})
+    a, b = cluster.start("a", "b")
+    b.stop()
+    for _ in range(5):
+        a.sql("SELECT pg_logical_emit_message(false, 'x', 'y'), pg_switch_wal()")
+    a.sql("CHECKPOINT")
+    b.start()
+    eventually(lambda: "no longer has the WAL" in b.log)
+    cluster.wait_whole()
+    assert b.log.count("INFO: cloning") == 2
+
+
+def test_an_empty_node_creates_no_second_cluster_when_etcd_loses_its_keys(agents):
+    cluster = agents()
+    a, b = cluster.start("a", "b")
+    system = cluster.key("initialize")
+    for node in (b, a):
+        node.stop()
+    cluster.etcdctl("del", "--prefix", "/")
+    b.start()
+    eventually(lambda: "a may hold newer data" in b.log)
+    c = cluster.add("c").start()
+    eventually(lambda: "waiting for a leader to clone from" in c.log)
+    a.start()
+    cluster.wait_whole()
+    assert cluster.key("initialize") == system
