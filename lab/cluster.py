@@ -16,7 +16,7 @@ from ha import __version__
 from lab import provision
 from lab.engine import LABEL, connect
 from lab.errors import LabError
-from lab.files import DATA_DIR
+from lab.files import DATA_DIR, overlay
 from lab.host import CommandFailed, Host, wait_until
 from lab.images import ensure_image
 from lab.present import Present
@@ -205,9 +205,9 @@ class Cluster:
 
         def applied() -> bool:
             config = self.present.json("config")
-            return all(config.get(k) == v for k, v in changes.items() if not isinstance(v, dict))
+            return overlay(config, changes) == config
 
-        if applied() and not any(isinstance(value, dict) for value in changes.values()):
+        if applied():
             return
         status, text = self.rest(self.leader, "PATCH", "/config", dict(changes))
         if status != 200:

@@ -39,7 +39,7 @@ class Experiment:
     pgbench: bool = False
 
     def stand_from(self, stand: Stand) -> Stand:
-        return replace(stand, dcs=overlay(stand.dcs, self.settings), **self.stand)
+        return replace(replace(stand, dcs=overlay(stand.dcs, self.settings)), **self.stand)
 
 
 def experiment(

@@ -34,13 +34,14 @@ from ha.core.standbys import successors
 from ha.core.state import NEVER, Ending, State, Tenure
 from ha.core.turn import Turn
 
-LEADER_LOOK = 0.25
+WATCHFUL_LOOK = 0.1  # while a voter is falling behind
 DEMOTION_GRACE = 1.0  # sessions end at once; only the shutdown checkpoint may be cut short
 
 
 def lead(turn: Turn, tenure: Tenure) -> None:
     state = turn.state
-    turn.look_within(LEADER_LOOK)
+    if tenure.behind_since:
+        turn.look_within(WATCHFUL_LOOK)
     tenure.ending = _forced_ending(state, tenure) or tenure.ending or _chosen_ending(turn, tenure)
     if not tenure.lapsed:
         permit.send_heartbeats(turn, tenure)

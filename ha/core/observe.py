@@ -168,7 +168,7 @@ def _saw_local(state: State, local: Local, now: float) -> None:
         tenure.proof, tenure.names_since = None, now
     if local.pid is not None and local.pid != before.pid:
         tenure.served = False
-    standbys.track_progress(state, tenure)
+    standbys.track_progress(state, tenure, before.at)
     if local.role is Role.PRIMARY and local.answering and not local.stuck:
         claim = tenure.claim
         if claim and claim.takeover:

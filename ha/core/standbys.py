@@ -4,7 +4,7 @@ from ha.core.cluster import Sync
 from ha.core.local import NO_WAIT, Role, StandbyNames
 from ha.core.settings import Settings, SyncMode
 from ha.core.state import State, Tenure
-from ha.core.turn import Turn
+from ha.core.turn import IDLE_LOOK, Turn
 
 
 def names_for(settings: Settings, names: frozenset[str], at_least: int = 0) -> StandbyNames:
@@ -18,7 +18,7 @@ def names_for(settings: Settings, names: frozenset[str], at_least: int = 0) -> S
     return StandbyNames(names, count, any_of)
 
 
-def track_progress(state: State, tenure: Tenure) -> None:
+def track_progress(state: State, tenure: Tenure, looked_before: float) -> None:
     """Notes since when each standby has been absent, or behind without moving.
 
     Nothing counts while the local server is unwell: it would evict its healthy successors.
@@ -28,12 +28,14 @@ def track_progress(state: State, tenure: Tenure) -> None:
         tenure.behind_since.clear()
         return
     listed = state.view.sync.voters if state.view.sync else frozenset()
+    # It fell behind between two looks. After a stall of this agent, that is not held against it.
+    fell_behind = max(looked_before, local.at - IDLE_LOOK / 2)
     behind_since = {}
     for name in local.senders.keys() | listed | local.names_in_force.names:
         sender = local.senders.get(name)
         moved = sender is not None and sender.flushed > tenure.flushed.get(name, sender.flushed)
         if sender is None or not (moved or sender.flushed >= (local.position or 0)):
-            behind_since[name] = tenure.behind_since.get(name, local.at)
+            behind_since[name] = tenure.behind_since.get(name, fell_behind)
     tenure.behind_since = behind_since
     tenure.flushed = {name: sender.flushed for name, sender in local.senders.items()}
 

@@ -124,12 +124,16 @@ async def promote(server: Server, names: StandbyNames | None) -> None:
     if postmaster is None:
         raise PostgresError("PostgreSQL has stopped")
     await _fetch_later_histories(server.pg, local.timeline)
+    # While no commit could be acknowledged, the real names may arrive during the promotion.
+    harmless = local.detached and (local.names_in_force.blocks_writes or names is None)
+    if harmless:
+        await finish(postmaster.promote)
     if local.ready:
         await rewire(server, Wiring(None, names))
     else:
         await server.write(Wiring(None, names))
         postmaster.reload()
-    if local.role is Role.STANDBY:
+    if not harmless and local.role is Role.STANDBY:
         await finish(postmaster.promote)
     async with _within(server.config.settings.retry_timeout, "PostgreSQL was not promoted"):
         while postmaster.alive:

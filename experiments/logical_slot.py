@@ -1,0 +1,39 @@
+import re
+
+from lab.api import Run, experiment, faults
+
+SLOT = {"type": "logical", "database": "postgres", "plugin": "test_decoding"}
+SYNCED = "SELECT count(*) FROM pg_replication_slots WHERE synced AND NOT temporary"
+
+
+def consume(run: Run) -> set[int]:
+    """The ids that pg_recvlogical gets from the leader, up to its present position."""
+    leader = run.cluster[run.leader]
+    end = leader.sql("SELECT pg_current_wal_lsn()")
+    source = ["-h", "/run/postgresql", "-d", "postgres", "-S", "changes"]
+    text = leader.run("pg_recvlogical", *source, "--start", "-E", end, "-f", "-", user="postgres")
+    return set(map(int, re.findall(r"lab_writes: INSERT: id\[bigint\]:(\d+)", text)))
+
+
+@experiment(
+    settings={"slots": {"changes": SLOT}, "postgresql": {"parameters": {"wal_level": "logical"}}}
+)
+def logical_slot(run: Run) -> None:
+    """Pauses a logical consumer, fails over, and resumes it. It misses nothing (PostgreSQL 17+)."""
+    seen: set[int] = set()
+
+    def synced() -> bool:
+        run.cluster[run.leader].sql("SELECT pg_log_standby_snapshot()")
+        seen.update(consume(run))
+        return all(run.cluster[node].sql(SYNCED) == "1" for node in run.standbys)
+
+    run.wait(synced, "The standbys did not copy the slot")
+    run.sleep(2)
+    run.inject(faults.PowerOff("leader"))
+    run.wait_for_new_leader()
+    run.finish()
+    seen |= consume(run)
+    acknowledged = [w["id"] for w in run.history.of("write") if w["outcome"] == "acknowledged"]
+    missed = [number for number in acknowledged if number not in seen]
+    run.expect("The consumer gets every acknowledged INSERT", not missed, f"{len(missed)} missed")
+    run.expect_safe()
