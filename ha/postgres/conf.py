@@ -92,7 +92,8 @@ def _main_file(pg: PostgresConfig, replication: Replication) -> str:
         settings |= {"restore_command": "", "recovery_min_apply_delay": "0"}
     # Above the include, so that any setting of the user's wins. The default of 5 s is how long
     # a standby would stay away from a new primary after one refused attempt.
-    defaults = {} if settings["restore_command"] else {"wal_retrieve_retry_interval": "100ms"}
+    hurried = replication.primary_conninfo and not settings["restore_command"]
+    defaults = {"wal_retrieve_retry_interval": "100ms"} if hurried else {}
     return (
         _HEADER
         + ("" if replication.restore else _NO_RESTORE)

@@ -169,7 +169,7 @@ class Postmaster:
         """Whether it has begun, and not ceased, to accept sessions."""
         with suppress(OSError):
             lock = (read_file(self._pg.data_dir / "postmaster.pid") or "").split()
-            return self.alive and lock[-1:] == ["ready"]
+            return self.alive and lock[:1] + lock[-1:] == [str(self.pid), "ready"]
         return False
 
     def replay_sleeps(self) -> bool:

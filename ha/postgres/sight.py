@@ -143,6 +143,7 @@ class Sight:
             sizes = self.settings["segment_bytes"], self.settings["page_bytes"]
             end = await asyncio.to_thread(segments.record_end, pg, timeline, replayed, *sizes)
             drained = end > received  # what is left is half a record
+        asleep = not drained and waiting_for == "RecoveryRetrieveRetryInterval"  # a reload wakes it
         cut_off = not facts["conninfo"] and not facts["restore"] and receiver_gone(facts)
         return replace(
             local,
@@ -155,7 +156,7 @@ class Sight:
             restoring=not streaming and bool(facts["restore"]),
             detached=cut_off and not restores(facts) and local.upstream is None,
             drained=drained,
-            replay_held=facts["paused"] or blocked_by_query(facts),
+            replay_held=facts["paused"] or blocked_by_query(facts) or asleep,
         )
 
     def pending_restart(self, pg: PostgresConfig) -> dict[str, dict[str, str]]:

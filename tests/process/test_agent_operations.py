@@ -92,7 +92,7 @@ def test_why_names_the_blocker_and_failover_overrides_it(agents):
     assert "ha failover --candidate c" in why and "acknowledged commits" in why
 
     cluster.etcd.members[0].freeze()
-    assert "ha failover --candidate c" in cluster.ha("why", status=1, node=c)
+    eventually(lambda: "may not lead: it cannot reach etcd" in cluster.ha("why", status=1, node=c))
     cluster.etcd.members[0].thaw()
     assert c.value("SELECT pg_is_in_recovery()")
     cluster.ha("failover", "--candidate", "c", "--yes")

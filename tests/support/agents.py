@@ -164,7 +164,8 @@ class Agents:
         for node in self.nodes:
             node.destroy()
             if node.process:
-                print(f"--- {node.name}\n{node.log[-6000:]}")
+                lines = dict.fromkeys(line[24:] for line in node.log.splitlines())  # no repeats
+                print(f"--- {node.name}", *list(lines)[-80:], sep="\n")
         self.etcd.__exit__(*error)
 
     def add(self, name, agent="ha", **overrides):
