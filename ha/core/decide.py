@@ -1,6 +1,6 @@
 """Runs the rules once: from what is known now, to what should be started now."""
 
-from ha.core import election, follower, leader, permit, promises, slots, upkeep
+from ha.core import election, follower, key, leader, permit, promises, slots, upkeep
 from ha.core.actions import SERVER, Exit, Note, Revoke
 from ha.core.cluster import MEMBERS
 from ha.core.local import Data
@@ -16,7 +16,7 @@ def decide(state: State, now: float, wall_time: float) -> Turn:
         leader.lead(turn, state.tenure)
     if state.tenure or _belongs_here(turn):
         if state.tenure is None:
-            if not leader.release_key(turn):
+            if not key.release_key(turn):
                 election.campaign(turn)
             promises.void_needless_seal(turn)
             follower.follow(turn)

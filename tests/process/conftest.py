@@ -17,3 +17,17 @@ def agents(tmp_path):
         yield lambda *arguments, **options: stack.enter_context(
             Agents(tmp_path, *arguments, **options)
         )
+
+
+@pytest.fixture(scope="module")
+def three_agents(tmp_path_factory):
+    with Agents(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.start("a", "b", "c")
+        yield cluster
+
+
+@pytest.fixture
+def cluster(three_agents):
+    """The module's own running cluster, whole again after the test before."""
+    three_agents.wait_whole()
+    return three_agents

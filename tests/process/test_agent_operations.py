@@ -7,24 +7,9 @@ import signal
 import subprocess
 from pathlib import Path
 
-import pytest
-
-from tests.support.agents import BIN, Agents, eventually
+from tests.support.agents import BIN, eventually
 
 UNIT = Path(__file__).parents[2] / "deploy/ha.service"
-
-
-@pytest.fixture(scope="module")
-def started(tmp_path_factory):
-    with Agents(tmp_path_factory.mktemp("operations")) as cluster:
-        cluster.start("a", "b", "c")
-        yield cluster
-
-
-@pytest.fixture
-def cluster(started):
-    started.wait_whole()
-    return started
 
 
 def test_switchover_then_list_why_history_and_doctor(cluster):

@@ -5,24 +5,10 @@ import subprocess
 from datetime import UTC, datetime, timedelta
 
 import psycopg
-import pytest
 import yaml
 
-from tests.support.agents import PASSWORD, Agents, eventually
+from tests.support.agents import PASSWORD, eventually
 from tests.support.programs import free_port
-
-
-@pytest.fixture(scope="module")
-def started(tmp_path_factory):
-    with Agents(tmp_path_factory.mktemp("ctl")) as cluster:
-        cluster.start("a", "b", "c")
-        yield cluster
-
-
-@pytest.fixture
-def cluster(started):
-    started.wait_whole()
-    return started
 
 
 def standby(cluster):

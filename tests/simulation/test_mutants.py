@@ -7,7 +7,16 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from ha.core import election, follower, leader, observe, permit, promises, voters
+from ha.core import (
+    candidacy,
+    endings,
+    follower,
+    key,
+    observe,
+    permit,
+    promises,
+    voters,
+)
 from ha.core.actions import Action, Leased, Poll, Write
 from ha.core.cluster import LEADER, MEMBERS, SYNC
 from ha.core.messages import Seal
@@ -106,8 +115,8 @@ def expect_commit(world, name, seconds):
 # The voters and taking over
 
 FORGET_SEAL = promises.resume_seal, "if first.sync and", "if False and"
-KEY_ALONE = election._acquire, "Write(election.basis,", "Write(view.unchanged('leader'),"
-SKIP_ASKING = election._ask_and_seal, "len(free) < sync.quorum", "False"
+KEY_ALONE = candidacy.acquire, "Write(election.basis,", "Write(view.unchanged('leader'),"
+SKIP_ASKING = candidacy._ask_and_seal, "len(free) < sync.quorum", "False"
 SKIP_GUARD = voters.write_proposal, "not permit.guard_agrees(state, tenure)", "False"
 
 
@@ -133,7 +142,9 @@ def forget_seal(world):
     world.loop.run(2)
 
 
-@mutant("durability", SKIP_ASKING, (election._stand_as_voter, "len(sealed) < sync.quorum", "False"))
+@mutant(
+    "durability", SKIP_ASKING, (candidacy._stand_as_voter, "len(sealed) < sync.quorum", "False")
+)
 def no_quorum(world):
     """Two defences, both dropped: the count when asking, and the count of seals."""
     stall(world, "b")
@@ -158,7 +169,7 @@ def no_cas(world):
     world.loop.run(3)
 
 
-@mutant("durability", (election._stand_as_voter, "others if level else frozenset()", "others"))
+@mutant("durability", (candidacy._stand_as_voter, "others if level else frozenset()", "others"))
 def keep_voters(world):
     stall(world, "c")
     world.hosts["a"].power_off()
@@ -364,8 +375,8 @@ def a_write_compares_the_key(world):
 
 @mutant(
     "one writer",
-    (leader._step_down, "state.local.pid is not None and not left_running", "False"),
-    (leader.release_key, " or state.local.role is Role.PRIMARY", ""),
+    (endings.step_down, "state.local.pid is not None and not left_running", "False"),
+    (key.release_key, " or state.local.role is Role.PRIMARY", ""),
 )
 def a_handover_waits_for_the_backends(world):
     """Two defences, both dropped: the tenure outlasts the server, and so does the key."""
@@ -374,7 +385,7 @@ def a_handover_waits_for_the_backends(world):
     world.loop.run(4)
 
 
-@mutant("speed", (leader.release_key, "replace(sync, peer_lease=0)", "sync"))
+@mutant("speed", (key.release_key, "replace(sync, peer_lease=0)", "sync"))
 def a_handover_withdraws_the_lease(world):
     world.hosts["a"].postgres.kill()
     expect_commit(world, "b", 1)
@@ -395,7 +406,7 @@ def race_1_the_guard_rests_on_an_unlisted_voter(world):
 
 @mutant(
     "one writer",
-    (leader._holds_key, " and view.leases.get(LEADER) == lease.id", ""),
+    (key.holds_key, " and view.leases.get(LEADER) == lease.id", ""),
     (observe._saw_cluster, " and view.leases.get(LEADER) == lease.id", ""),
     peer_lease=0,
 )
@@ -429,7 +440,7 @@ def race_3_a_restarted_voter_assumes_a_short_lease(world):
     "one writer",
     FORGET_SEAL,
     SKIP_ASKING,
-    (election._ask_and_seal, "if not turn.reached(", "if False and not turn.reached("),
+    (candidacy._ask_and_seal, "if not turn.reached(", "if False and not turn.reached("),
     (
         observe._finished,
         "Report) else None",

@@ -34,6 +34,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_example_experiment_loads(tmp_path):
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.S)[0]
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.S)[
+        0
+    ]
     (tmp_path / "mine.py").write_text(example)
     assert [one.name for one in load(tmp_path / "mine.py")] == ["lose-leader-and-etcd-member"]
