@@ -1,6 +1,7 @@
 """One container of a lab cluster, reached through the Docker API alone."""
 
 import io
+import shlex
 import tarfile
 import threading
 import time
@@ -70,7 +71,8 @@ class Host:
             raise CommandFailed(f"{self.name} runs no commands: {error.explanation}") from error
         out, errors = ((part or b"").decode(errors="replace").strip() for part in output)  # type: ignore[union-attr]
         if code:
-            raise CommandFailed(f"{command[0]} on {self.name} exited with {code}: {errors or out}")
+            said = errors or out or shlex.join(command)[:200]
+            raise CommandFailed(f"{command[0]} on {self.name} exited with {code}: {said}")
         return out
 
     def shell(self, script: str, *arguments: str) -> str:

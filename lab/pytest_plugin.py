@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from lab.api import Cluster, Run, Stand
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def lab_stand() -> "Stand":
     """The cluster to build. Override it to choose the agent, the profile and the rest."""
     from lab.stand import Stand
@@ -21,7 +21,7 @@ def lab_stand() -> "Stand":
     return Stand()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def lab_cluster(lab_stand: "Stand") -> Iterator["Cluster"]:
     """A healthy cluster behind HAProxy; connect with its `conninfo`."""
     from lab.cluster import Cluster

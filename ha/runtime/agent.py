@@ -40,7 +40,7 @@ class Agent:
         self.on_reload: list[Callable[[Config], None]] = []
         self._configuration = configuration
         self._server = Server(configuration.config, lambda: self._spawn(self._look()))
-        self._fence = Fence(configuration.config, self.tell)
+        self._fence = Fence(configuration.config, self._guard_lost)
         self._performer = Performer(store, peers, self._fence, self._server, self.tell)
         self._journal = Journal()
         self._loop = asyncio.get_running_loop()
@@ -192,6 +192,14 @@ class Agent:
                 self._configuration.refuse_unsupported()
             self._tell_node()
             self._spawn(self._configure_server())
+
+    def _guard_lost(self, guarded: Guarded) -> None:
+        async def replace() -> None:  # now, so that no promotion has to wait for it
+            with suppress(HaError):
+                await self._fence.attach()
+
+        self.tell(guarded)
+        self._spawn(replace())
 
     def _tell_node(self) -> None:
         self._fence.config = self.config

@@ -50,7 +50,8 @@ def host(cluster, name):
 def test_everything_runs_as_an_unprivileged_user(cluster):
     node = host(cluster, cluster.leader)
     assert node.user("postgres").uid != 0
-    running = [(process.user, process.args) for process in node.process.filter()]
+    listing = node.check_output("ps -eww -o user=,args=").splitlines()
+    running = [line.split(maxsplit=1) for line in listing]
     for program in ("ha run", "guard/process.py", "bin/postgres -D"):
         assert [user for user, arguments in running if program in arguments] == ["postgres"]
     assert host(cluster, "etcd1").process.get(comm="etcd").user == "etcd"
