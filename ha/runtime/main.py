@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 from pathlib import Path
+from typing import Any
 
 import uvloop
 
@@ -38,6 +39,7 @@ async def _run(configuration: Configuration) -> None:
         agent = Agent(configuration, Store(client, config.prefix), peers)
         await agent.prepare()
         loop = asyncio.get_running_loop()
+        loop.set_exception_handler(_report_unless_hang_up)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, agent.signal, Signal.SHUT_DOWN)
         loop.add_signal_handler(signal.SIGHUP, agent.reload)
@@ -46,3 +48,10 @@ async def _run(configuration: Configuration) -> None:
             log.info("ha %s started as %s in %s", __version__, config.name, config.prefix)
             gc.freeze()  # what start-up built never needs another collection
             await agent.run()
+
+
+def _report_unless_hang_up(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """HAProxy ends each TLS check with a reset, which uvloop would log with a traceback."""
+    transport = context.get("transport")
+    if transport is None or not transport.is_closing():
+        loop.default_exception_handler(context)
