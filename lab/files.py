@@ -13,7 +13,6 @@ from lab.stand import PROFILES, Stand
 SCOPE = "demo"
 PREFIX = f"/service/{SCOPE}/"
 DATA_DIR = "/var/lib/postgresql/data"
-NODE_FILE = "/etc/lab/node.yml"
 _CA, _CERT, _KEY = (f"/etc/lab/tls/{name}" for name in ("ca.crt", "node.crt", "node.key"))
 _POSTGRES_KEY = "/etc/lab/tls/postgres.key"  # PostgreSQL wants one that only it can read
 _ETCD_QUOTA_BYTES = 64 << 20

@@ -186,6 +186,7 @@ class KeepSlots(Action):
     MAX_BACKOFF = 10.0
     slots: Mapping[str, int | None]
     drop_others: bool
+    following: bool  # another node leads, so only its logical slots count
     once_existed: frozenset[str]  # logical slots that must not be created afresh
 
 
@@ -216,7 +217,7 @@ class Clone(Change):
     """Leaves a stopped standby that nobody has vouched for."""
 
     MAX_BACKOFF = 30.0
-    source: Member
+    source: Member | None  # None: from a backup
 
 
 @dataclass(frozen=True, slots=True)

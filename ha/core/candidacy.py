@@ -130,7 +130,8 @@ def _stand_as_voter(turn: Turn, election: Election, sync: Sync) -> None:
     }
     mine = promises.sealed_position(state, turn.now)
     if mine is not None:
-        state.behind = frozenset(
+        state.not_behind_at = turn.now
+        state.not_behind = frozenset(
             n for n, report in sealed.items() if (report.position or 0) >= mine
         )
     if not state.local.memory.vouched:

@@ -38,6 +38,10 @@ class Member:
     def running(self) -> bool:
         return self.state == "running"
 
+    @property
+    def serves(self) -> bool:
+        return self.running and self.role == "primary"
+
 
 @dataclass(frozen=True, slots=True)
 class Sync:

@@ -67,14 +67,13 @@ def _leave(turn: Turn) -> None:
         return
     if state.leaving_since is None:
         state.leaving_since = turn.now
-    disarmed = state.guard is not None and state.guard.deadline is None
     if turn.reached(state.leaving_since + state.settings.retry_timeout):
         turn.do(Exit(reason="exiting without etcd's confirmation"))
     elif paused and state.local.pid is not None:
-        if disarmed:
+        if state.disarmed:
             turn.do(Exit(reason="exiting; PostgreSQL keeps running, as the cluster is paused"))
     elif state.lease is None:
-        if disarmed:
+        if state.disarmed:
             turn.do(Exit(reason="exiting"))
     elif state.view.leader != state.name:
         turn.do(Revoke(state.lease.id))

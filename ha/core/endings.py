@@ -116,13 +116,14 @@ def step_down(turn: Turn, tenure: Tenure, ending: Ending) -> None:
     """The tenure is over only once no process could still take a write."""
     state = turn.state
     guard = state.guard
-    disarmed = guard is not None and guard.deadline is None and not guard.fired
-    left_running = permit.unguarded(state, tenure) and not ending.planned and disarmed
+    left_running = permit.unguarded(state, tenure) and not ending.planned and state.disarmed
     if tenure.ending_since is None:
         tenure.ending_since = turn.now
     # A hook, a checkpoint and the shutdown may each use up the grace. A hung disk never ends.
     if turn.reached(tenure.ending_since + 3 * ending.grace + state.settings.retry_timeout):
         tenure.lapsed = tenure.abandoned = True
+        if guard and guard.deadline is not None:  # what SIGKILL has not ended yet cannot commit
+            tenure.fenced = turn.reached(guard.deadline + permit.FENCE_MARGIN)
     if state.local.pid is not None and not left_running:
         turn.insist(Stop(ending.grace, ending.planned, reason=f"demoting: {ending.reason}"))
     elif not turn.idle(SERVER):

@@ -22,6 +22,8 @@ class Node:
     config: Mapping[str, Any] = field(default_factory=dict)  # written if `/config` is missing
     details: Mapping[str, Any] = field(default_factory=dict)  # published, never decided on
     may_bootstrap: bool = True
+    clones_without_leader: bool = False
+    clones_over_data: bool = False
     may_rewind: bool = True
     may_replace_diverged: bool = False
     has_pre_promote: bool = False

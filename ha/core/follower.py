@@ -28,7 +28,7 @@ RECHECK_AFTER = 2.0  # an attached standby that does not stream is compared agai
 
 
 def stop_grace(settings: Settings) -> float:
-    return settings.primary_stop_timeout or settings.ttl
+    return max(0, settings.primary_stop_timeout) or settings.ttl
 
 
 def launch(turn: Turn, start: Change) -> bool:
@@ -100,10 +100,6 @@ def _stop_unless_adopting(turn: Turn) -> None:
     turn.insist(Stop(0, reason=f"stopping PostgreSQL, which runs as a primary: {why}"))
 
 
-def _serves(leader: Member | None) -> bool:
-    return leader is not None and leader.running and leader.role == "primary"
-
-
 def _may_replace_data(turn: Turn) -> bool:
     """An election may count on a listed voter's WAL. Strict mode may never unlist it."""
     state = turn.state
@@ -120,22 +116,24 @@ def _fill(turn: Turn, leader: Member | None) -> None:
         turn.wait("the data directory holds files but no PostgreSQL cluster; it is left alone")
     elif data is Data.UNREADABLE:
         turn.wait("the data directory cannot be read; the log says why")
-    elif data is Data.INCOMPLETE:
+    elif data is Data.INCOMPLETE and not (state.node.clones_over_data and leader):
         turn.do(MoveAside(reason="moving the data directory aside: it was left half written"))
-    elif leader is None or not _serves(leader):
-        if data is Data.EMPTY and leader is None:
+    elif leader is None or not leader.serves:
+        if data is Data.EMPTY and state.view.system_id and state.node.clones_without_leader:
+            turn.do(Clone(None, reason="restoring a backup: there is no running leader to clone"))
+        elif data is Data.EMPTY and leader is None:
             _bootstrap(turn)
         else:
             turn.wait("waiting for a running leader to clone from")
     elif not _may_replace_data(turn):
         return
-    elif data is Data.READY:
+    elif data is Data.READY and not state.node.clones_over_data:
         turn.do(MoveAside(reason="moving the data directory aside for a new clone"))
     else:
         donors = (m for m in state.view.members.values() if m.tags.clonefrom and m.running)
         failed_before = (SERVER, Clone) in state.backoff
         source = leader if failed_before else next(donors, leader)
-        turn.do(Clone(source, reason=f"cloning {source.name}: the data directory is empty"))
+        turn.do(Clone(source, reason=f"cloning {source.name}: this node has no usable data"))
 
 
 def _bootstrap(turn: Turn) -> None:
@@ -173,7 +171,7 @@ def _source(turn: Turn, leader: Member) -> tuple[Member, Upstream]:
 def _start(turn: Turn, leader: Member | None) -> None:
     state = turn.state
     local, node, election = state.local, state.node, state.election
-    if leader and _serves(leader) and not state.sealed and not state.etcd_lost(turn.now):
+    if leader and leader.serves and not state.sealed and not state.etcd_lost(turn.now):
         if state.damage and not node.may_rewind:
             if node.may_replace_diverged:
                 state.damage = Damage.BEYOND_REPAIR
@@ -241,12 +239,16 @@ def _detach(turn: Turn) -> None:
         turn.look_eagerly(state.sealed.at)
 
 
-def _is_prefix(state: State, source: Member) -> bool:
+def _is_prefix(state: State, source: Member, now: float) -> bool:
     """Known from the election, which takes the comparison off the failover path."""
     sync, local = state.view.sync, state.local
     if sync is None or sync.leader != source.name or not (local.detached and local.memory.vouched):
         return False
-    return state.name in sync.voters or source.name in state.behind
+    recent = now < state.not_behind_at + state.settings.patience  # it may since have been rewound
+    # Patroni lists voters without proof.
+    return source.is_ha and (
+        state.name in sync.voters or (recent and source.name in state.not_behind)
+    )
 
 
 def _stream(turn: Turn, leader: Member) -> None:
@@ -254,7 +256,7 @@ def _stream(turn: Turn, leader: Member) -> None:
     local = state.local
     source, upstream = _source(turn, leader)
     running = state.running.get(SERVER)
-    may_stop = _serves(leader) and (state.start_wanted or not state.settings.pause)
+    may_stop = leader.serves and (state.start_wanted or not state.settings.pause)
     if isinstance(running, Follow) and running.upstream != upstream:
         turn.cancel(SERVER)
     elif state.damage:
@@ -267,7 +269,12 @@ def _stream(turn: Turn, leader: Member) -> None:
             turn.do(Stop(0, reason=f"stopping PostgreSQL to start it under {source.name}"))
     elif local.upstream != upstream:
         turn.do(
-            Follow(source, upstream, _is_prefix(state, source), reason=f"following {source.name}")
+            Follow(
+                source,
+                upstream,
+                _is_prefix(state, source, turn.now),
+                reason=f"following {source.name}",
+            )
         )
     elif not local.streaming:
         turn.look_eagerly(state.followed_at)

@@ -8,6 +8,7 @@ from ha.core.actions import (
     Action,
     Arm,
     CallFailsafe,
+    Clone,
     Disarm,
     Follow,
     MoveAside,
@@ -116,7 +117,7 @@ def _finished(state: State, done: Done, now: float) -> None:
             if failed and not tenure.ending:
                 tenure.ending = Ending("pre_promote failed", hand_over=True, stand_back=True)
         case Follow():
-            state.followed_at, state.behind = now, frozenset()
+            state.followed_at, state.not_behind = now, frozenset()
             if isinstance(result, int) and action.source.name == state.view.leader:
                 state.catch_up_to = result
             if failed and not failed.cancelled and action.source.name != state.view.leader:
@@ -125,7 +126,7 @@ def _finished(state: State, done: Done, now: float) -> None:
             state.backoff.pop((SERVER, Rejoin), None)  # the two take turns
         case Rejoin() if not failed:
             state.damage, state.followed_at = None, now
-        case MoveAside() if not failed:
+        case MoveAside() | Clone() if not failed:
             state.damage = None
 
 
@@ -157,7 +158,7 @@ def _saw_local(state: State, local: Local, now: float) -> None:
     state.local, state.looking_since = local, None
     if local.pid != before.pid:
         state.catch_up_to = state.restarting = state.adopting_since = None
-        state.behind = frozenset()
+        state.not_behind = frozenset()
     if local.ready and state.restarting is None and not state.damage:
         state.start_wanted = False
     if local.data is Data.EMPTY:
@@ -236,6 +237,6 @@ def _settle_claim(state: State, now: float) -> None:
         until = permit.safe_until(claim.lease.sent, claim.lease.ttl)
         state.tenure = Tenure(now, claim, key_until=until)
         state.election = state.ended = state.adopting_since = state.failsafe_promise = None
-        state.launched_at, state.behind = NEVER, frozenset()
+        state.launched_at, state.not_behind = NEVER, frozenset()
         _saw_local(state, state.local, now)
         state.tenure.unwell_since = None if state.tenure.served else now

@@ -8,7 +8,6 @@ from ha.core.actions import SERVER, Arm, Disarm, SendHeartbeat
 from ha.core.cluster import Sync
 from ha.core.local import Role
 from ha.core.messages import Heartbeat
-from ha.core.settings import SyncMode
 from ha.core.state import NEVER, State, Tenure
 from ha.core.turn import Turn
 
@@ -67,15 +66,14 @@ def guard_agrees(state: State, tenure: Tenure) -> bool:
 def keep_guard(turn: Turn) -> None:
     state = turn.state
     tenure, guard, local = state.tenure, state.guard, state.local
-    disarmed = guard is not None and guard.deadline is None and not guard.fired
     if local.pid is None:
-        if not disarmed and turn.idle(SERVER):
+        if not state.disarmed and turn.idle(SERVER):
             turn.do(Disarm())
     elif tenure is None:
         if guard is None and local.role is Role.STANDBY:
             turn.do(Disarm())
     elif unguarded(state, tenure):
-        if not disarmed:
+        if not state.disarmed:
             turn.do(Disarm(reason="disarming the guard: the cluster is paused"))
     elif not tenure.lapsed:
         until = deadline(state, tenure)
@@ -88,7 +86,7 @@ def send_heartbeats(turn: Turn, tenure: Tenure) -> None:
     """To every member that could vote, so that promises are held before they are needed."""
     state = turn.state
     leases = [sync.peer_lease for sync in binding_leases(state, tenure)]
-    if state.settings.peer_lease and state.settings.sync_mode is not SyncMode.OFF:
+    if state.settings.peer_lease and state.settings.synchronous:
         leases.append(state.settings.peer_lease)
     if not leases:
         return

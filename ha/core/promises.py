@@ -67,7 +67,7 @@ def accept_failsafe(state: State, call: FailsafeCall, now: float) -> FailsafeAns
 
 
 def has_permit(state: State) -> bool:
-    return state.tenure is not None or state.local.role is Role.PRIMARY
+    return not state.tenure.fenced if state.tenure else state.local.role is Role.PRIMARY
 
 
 def unfit_to_lead(state: State, now: float) -> str | None:
@@ -76,6 +76,8 @@ def unfit_to_lead(state: State, now: float) -> str | None:
         return "its tags forbid failover"
     if state.stopping:
         return "it is shutting down"
+    if state.tenure and state.tenure.abandoned:
+        return "its PostgreSQL does not stop"
     if state.node.watchdog_failed:
         return "its watchdog is required and cannot be used"
     if state.local.data is not Data.READY or state.damage:

@@ -67,5 +67,8 @@ def keep_slots(turn: Turn) -> None:
     # Without a leader, missing member keys say nothing about who is gone.
     drop_others = not state.settings.pause and state.view.leader is not None
     existed = state.node.logical_slots.intersection(state.view.status.slots)
-    if turn.do(KeepSlots({name: advance.get(name) for name in names}, drop_others, existed)):
+    following = drop_others and local.streaming and state.view.leader != state.name
+    if turn.do(
+        KeepSlots({name: advance.get(name) for name in names}, drop_others, following, existed)
+    ):
         state.slots_kept, state.slots_at = situation, turn.now

@@ -7,7 +7,7 @@ from ha.core.cluster import Cluster, Member, Sync
 from ha.core.events import Damage, Guarded, Node
 from ha.core.local import Local, StandbyNames, Takeover
 from ha.core.messages import FailsafeCall, Report
-from ha.core.settings import Settings, SyncMode
+from ha.core.settings import Settings
 
 NEVER = float("-inf")
 
@@ -73,6 +73,7 @@ class Tenure:
     ending: Ending | None = None
     ending_since: float | None = None
     abandoned: bool = False  # PostgreSQL will not stop, so the guard must end it and the key expire
+    fenced: bool = False  # abandoned, and past the guard's deadline
     heartbeat_at: float = NEVER
 
     round: Round | None = None
@@ -154,7 +155,8 @@ class State:
     stand_back_until: float = NEVER
 
     damage: Damage | None = None
-    behind: frozenset[str] = frozenset()  # voters that sealed at or past this node's position
+    not_behind_at: float = NEVER
+    not_behind: frozenset[str] = frozenset()  # voters that sealed at or past this node's position
     catch_up_to: int | None = None
     followed_at: float = NEVER
     cascade_after: float = NEVER  # until then it streams from the leader, as its source failed it
@@ -186,11 +188,15 @@ class State:
     @property
     def sync(self) -> Sync | None:
         """The `/sync` value that elections follow."""
-        return None if self.node.settings.sync_mode is SyncMode.OFF else self.view.sync
+        return self.view.sync if self.node.settings.synchronous else None
 
     @property
     def is_voter(self) -> bool:
         return self.view.sync is not None and self.node.name in self.view.sync.voters
+
+    @property
+    def disarmed(self) -> bool:
+        return self.guard is not None and self.guard.deadline is None and not self.guard.fired
 
     def supersedes(self, view: Cluster, sent: float) -> bool:
         """A read that began after the last one ended is newer even if etcd has lost data."""

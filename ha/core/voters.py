@@ -42,7 +42,7 @@ def names_to_start_with(state: State, tenure: Tenure) -> StandbyNames | None:
     sync = state.view.sync
     if sync and sync.voters:
         return names_for(state.settings, sync.voters, sync.copies)
-    if state.settings.sync_mode is SyncMode.OFF:
+    if not state.settings.synchronous:
         return None
     return tenure.claim.first_names if tenure.claim else names_for(state.settings, frozenset())
 
@@ -58,7 +58,7 @@ def keep_voters(turn: Turn, tenure: Tenure) -> None:
     local, sync = state.local, state.view.sync
     if tenure.unconfirmed or not turn.idle(SERVER) or not local.answering:
         return
-    if sync is None and state.settings.sync_mode is SyncMode.OFF:
+    if sync is None and not state.settings.synchronous:
         if local.names_written is not None:
             turn.do(SetNames(None, reason="synchronous mode is off: commits wait for nobody"))
         return
@@ -68,7 +68,7 @@ def keep_voters(turn: Turn, tenure: Tenure) -> None:
     elif not covers(sync, names) or not covers(sync, local.names_written or names):
         turn.wait("synchronous_standby_names was changed from outside: withdrawing the voters")
         propose(turn, tenure, Sync(state.name))
-    elif state.settings.sync_mode is SyncMode.OFF:
+    elif not state.settings.synchronous:
         propose(turn, tenure, None)
     else:
         _step_towards(turn, tenure, sync, wanted_names(turn, tenure, sync))
@@ -114,7 +114,7 @@ def lease_for(turn: Turn, tenure: Tenure, sync: Sync) -> float:
     """The peer lease that this value may declare now, or 0."""
     state = turn.state
     settings = state.settings
-    if settings.pause or settings.sync_mode is SyncMode.OFF or not sync.voters:
+    if settings.pause or not settings.synchronous or not sync.voters:
         return 0
     if not all(name in state.known and state.known[name].is_ha for name in sync.voters):
         return 0

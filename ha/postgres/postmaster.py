@@ -41,6 +41,7 @@ PRIVATE = "--cluster_name=ha-private"
 
 # The shell becomes postgres, under the same pid, once it reads a line. At end of file it exits.
 _HOLD = 'read -r _ && exec "$@" </dev/null'
+_SOCKET_DIRECTORIES = "/var/run/postgresql,/tmp"  # builds differ in their default
 _IMMEDIATE_GRACE_S = 1.0
 _LOGGER_GRACE_S = 0.05
 # "user database host(port) activity". A WAL sender's title begins with "walsender".
@@ -52,7 +53,6 @@ class Postmaster:
         self, pg: PostgresConfig, process: Process, child: subprocess.Popen[bytes] | None = None
     ) -> None:
         self.pid = process.pid
-        self.start_time = process.start_time  # seconds since the epoch
         self._pg = pg
         self._process = process
         self._child = child
@@ -185,6 +185,9 @@ class Postmaster:
         startup = [process for pid in self._titled("startup") if (process := Process.read(pid))]
         send_all(descendants(startup, all_processes()), signal.SIGKILL)
 
+    def children(self) -> int:
+        return len(self._descendants())
+
     def sends_wal(self) -> bool:
         return bool(self._titled("walsender"))
 
@@ -259,7 +262,7 @@ def stale_lock_environment(pg: PostgresConfig) -> dict[str, str]:
 
     Deleting the files would also lose its check that no backend holds the old shared memory.
     """
-    pid = _locking_pid(pg)
+    pid = _locking_pid(pg) or _socket_locking_pid(pg)
     holder = Process.read(pid)
     return {"PG_GRANDPARENT_PID": str(pid)} if pid and not (holder and holder.serves(pg)) else {}
 
@@ -269,3 +272,14 @@ def _locking_pid(pg: PostgresConfig) -> int:
     with reporting(f"read {pg.data_dir}"):
         first = (read_file(pg.data_dir / "postmaster.pid") or "").partition("\n")[0]
     return int(first) if re.fullmatch("[0-9]{1,9}", first) else 0
+
+
+def _socket_locking_pid(pg: PostgresConfig) -> int:
+    """A rewind removes postmaster.pid, but not the socket's lock file that a crash left."""
+    for directory in pg.parameters.get("unix_socket_directories", _SOCKET_DIRECTORIES).split(","):
+        lock = pg.data_dir / directory.strip().strip('"') / f".s.PGSQL.{pg.port}.lock"
+        with suppress(OSError, ValueError):
+            pid, data_dir = lock.read_text().splitlines()[:2]
+            if pg.data_dir.samefile(data_dir):
+                return int(pid)
+    return 0

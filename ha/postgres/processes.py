@@ -42,13 +42,6 @@ class Process:
     def title(self) -> str:
         return _proc(self.pid, "cmdline").replace("\0", " ").strip()
 
-    @property
-    def start_time(self) -> float:
-        age_s = time.clock_gettime(time.CLOCK_BOOTTIME) - self.start_ticks / os.sysconf(
-            "SC_CLK_TCK"
-        )
-        return time.time() - age_s
-
     def handles(self, number: int) -> bool:
         """Whether the signal is caught or held back, and so would not simply end the process."""
         masks = re.findall(r"Sig(?:Cgt|Blk):\s*(\w+)", _proc(self.pid, "status"))

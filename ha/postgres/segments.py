@@ -8,7 +8,7 @@ from ha.postgres.files import entries
 from ha.postgres.lsn import segment_name
 from ha.postgres.programs import reporting
 
-_SEGMENT = re.compile("[0-9A-F]{24}")
+SEGMENT = re.compile("[0-9A-F]{24}")
 _ALIGNMENT = 8
 _PAGE_HEADER_BYTES = 24
 _SEGMENT_HEADER_BYTES = 40
@@ -18,7 +18,7 @@ def newest_timeline(pg: PostgresConfig) -> int:
     """The timeline of the last WAL written here; pg_control learns of it only later."""
     with reporting(f"list the WAL in {pg.data_dir}"):
         names = [path.name for path in entries(pg.data_dir / "pg_wal")]
-    return max((int(name[:8], 16) for name in names if _SEGMENT.fullmatch(name)), default=0)
+    return max((int(name[:8], 16) for name in names if SEGMENT.fullmatch(name)), default=0)
 
 
 def record_end(

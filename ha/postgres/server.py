@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 SQL_TIMEOUT_S = 2.0
 _STANDBY_STATES = ("in archive recovery", "shut down in recovery")
+_REFUSAL = re.compile("too many clients|connection slots|authentication failed|pg_hba.conf")
 _ASLEEP_S = 2.0
 _SURVEY_EVERY_S = 2.0  # of a stopped server, which only an operator can change
 
@@ -156,6 +158,7 @@ class Server:
         )
         try:
             local = await self.sight.look(pg, local, SQL_TIMEOUT_S)
+            self._asleep_since = None
         except PostgresError as error:
             return await self._look_from_outside(local, postmaster, error)
         self._complaint = ""
@@ -176,9 +179,7 @@ class Server:
         last, pg = self.last_look, self.pg
         standby = await asyncio.to_thread(os.path.exists, pg.data_dir / "standby.signal")
         role = Role.STANDBY if standby else Role.PRIMARY
-        # A server that is full, or rejects the agent's password, is still serving others.
-        timed_out = error.__cause__ is None
-        refusing = not timed_out and not self._busy and await asyncio.to_thread(postmaster.is_open)
+        refusing = not self._busy and await asyncio.to_thread(self._refuses, postmaster, error)
         if refusing and last.refusing:
             self._complain(f"PostgreSQL refuses the agent's session: {error}")
         ready = refusing or (last.ready and (last.pid, last.role) == (local.pid, role))
@@ -195,12 +196,22 @@ class Server:
             return local
         return await self._look_at_closed_standby(local, postmaster)
 
+    def _refuses(self, postmaster: Postmaster, error: PostgresError) -> bool:
+        """A server that is full, or rejects the agent's login, is still serving others."""
+        if error.__cause__ is None or not postmaster.is_open():  # the former is a timeout
+            return False
+        # The message may be translated.
+        limit = int(self.pg.parameters["max_connections"])
+        return bool(_REFUSAL.search(str(error))) or postmaster.children() >= limit
+
     async def _look_at_closed_standby(self, local: Local, postmaster: Postmaster) -> Local:
         """With many subtransactions open, a standby takes no session until more WAL comes."""
         if not await asyncio.to_thread(postmaster.replay_sleeps):
             self._asleep_since = None
         elif self._asleep_since is None:
             self._asleep_since = local.at
+        elif self.last_look.position is not None:
+            return replace(self.last_look, at=local.at, memory=local.memory)
         elif local.at > self._asleep_since + _ASLEEP_S:
             end = (await (await asyncio.to_thread(LocalWal, self.pg)).past())[-1]
             return replace(
@@ -246,7 +257,7 @@ class Server:
             await postmaster.exited()
             self._on_exit()
 
-        self.postmaster = postmaster
+        self.postmaster, self._asleep_since = postmaster, None
         self._watcher = asyncio.create_task(report_exit())
 
 

@@ -19,8 +19,7 @@ SELECT json_build_object(
   'busy', active OR temporary, 'position', restart_lsn - '0/0',
   -- On a standby, the xmin of an idle slot would hold back the primary's vacuum for good.
   'spoilt', wal_status = 'lost' OR (pg_is_in_recovery() AND xmin IS NOT NULL),
-  -- An old primary's own copy keeps PostgreSQL from synchronising the new primary's.
-  'superseded', pg_is_in_recovery() AND to_jsonb(slot) @> '{"failover": true, "synced": false}')
+  'failover', to_jsonb(slot)->'failover', 'synced', to_jsonb(slot)->'synced')
 FROM pg_replication_slots slot
 """
 
@@ -34,7 +33,11 @@ async def keep_slots(session: Session, config: Config, action: KeepSlots) -> Non
             continue
         target = action.slots.get(name)
         unwanted = slot["spoilt"] if name in action.slots else action.drop_others
-        if unwanted if slot["type"] == "physical" else slot["superseded"] and action.drop_others:
+        if (
+            unwanted
+            if slot["type"] == "physical"
+            else action.following and _superseded(config, slot)
+        ):
             steps.append(("SELECT pg_drop_replication_slot(%s)", [name]))
             del found[name]
         elif target and slot["position"] and target > slot["position"]:
@@ -66,6 +69,12 @@ def logical_failover_parameters(
         "hot_standby_feedback": "on",
         "synchronized_standby_slots": ",".join(sorted(map(slot_name, voters))),
     }
+
+
+def _superseded(config: Config, slot: Mapping[str, Any]) -> bool:
+    """An old primary's or Patroni's copy pins WAL, and keeps PostgreSQL from making its own."""
+    configured = any(slot["name"] == permanent.name for permanent in config.slots)
+    return not slot["synced"] and (configured or bool(slot["failover"]))
 
 
 def _ignored(config: Config, slot: Mapping[str, Any]) -> bool:

@@ -147,13 +147,17 @@ async def _fetch_later_histories(pg: PostgresConfig, timeline: int) -> None:
     """A promotion must not take a timeline number that the archive knows already."""
     if not (command := restore_command(pg)):
         return
-    with suppress(PostgresError):  # the first one that is missing ends the search
+    fetched = []
+    with suppress(PostgresError):  # the first one that is missing, or slow, ends the search
         for later in range(timeline + 1, timeline + 1 + _MOST_HISTORIES):
             name = history_name(later)
             words = {"%f": name, "%p": f"pg_wal/{name}.new", "%r": "0" * 24, "%%": "%"}
             fetch = "".join(words.get(part, part) for part in re.split("(%.)", command))
-            script = f'cd "$1" && ({fetch}\n) && mv pg_wal/{name}.new pg_wal/{name}'
+            script = f'cd "$1" && ({fetch}\n) && test -s pg_wal/{name}.new'
             await run(["sh", "-c", script, "sh", str(pg.data_dir)], timeout_s=_RESTORE_TIMEOUT_S)
+            fetched.append(pg.data_dir / "pg_wal" / name)
+    for path in fetched:  # only now, so that recovery has no time to aim at one of them
+        await finish(path.with_name(f"{path.name}.new").rename, path)
 
 
 async def set_names(server: Server, names: StandbyNames | None) -> None:

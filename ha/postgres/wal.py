@@ -24,8 +24,8 @@ from ha.postgres.programs import (
     program,
     run,
 )
+from ha.postgres.segments import SEGMENT
 
-_SEGMENT = re.compile(r"[0-9A-F]{24}")
 _NO_RECORD = re.compile(r"could not find a valid record|error in WAL record|WAL segment size")
 
 
@@ -57,7 +57,7 @@ class LocalWal:
         # Until a copy has been started, its pg_control describes the source and not this WAL.
         self.unstarted_copy = (pg.data_dir / "backup_label").exists()
         self._names = {path.name for path in entries(self.directory)}
-        timelines = {int(name[:8], 16) for name in self._names if _SEGMENT.fullmatch(name)}
+        timelines = {int(name[:8], 16) for name in self._names if SEGMENT.fullmatch(name)}
         self._histories = {
             timeline: read_history(pg, timeline)
             for timeline in sorted(timelines | {self.control.timeline}, reverse=True)
@@ -138,7 +138,7 @@ class LocalWal:
         size = self.control.segment_bytes
         last = segment_name(timeline, lsn, size)
         for name in sorted(self._names, reverse=True):
-            if _SEGMENT.match(name) and name > last:
+            if SEGMENT.match(name) and name > last:
                 (self.directory / name).unlink()
                 for status in (self.directory / "archive_status").glob(f"{name}.*"):
                     status.unlink()

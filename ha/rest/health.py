@@ -59,7 +59,7 @@ class Health:
 
     def note(self, state: State, now: float) -> None:
         local, leader = state.local, current_leader(state, now)
-        served = leader is not None and leader.running and leader.role == "primary"
+        served = leader is not None and leader.serves
         if not served or local.streaming or not (local.upstream and local.upstream.address):
             self._adrift_since = None
         elif self._adrift_since is None:

@@ -205,13 +205,16 @@ class Agent:
         self._fence.config = self.config
         self.tell(self._configuration.node(not self._fence.watchdog.usable))
 
-    async def _configure_server(self) -> None:
+    async def _configure_server(self, asked: bool = False) -> None:
         async with self._configuring:
+            before = self._server.pg
             try:
                 self._server.config = await self._configuration.for_server()
             except HaError as error:
                 log.error("PostgreSQL keeps its old configuration: %s", error)
         await self._look()
+        if asked or self._server.pg != before:
+            self._performer.callbacks.call("on_reload", self.config)
 
     async def _reload(self) -> None:
         if not await self._configuration.reread():
@@ -223,8 +226,7 @@ class Agent:
                 listener(self.config)
             except HaError as error:
                 log.error("%s", error)
-        await self._configure_server()
-        self._performer.callbacks.call("on_reload", self.config)
+        await self._configure_server(asked=True)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = self._loop.create_task(work)

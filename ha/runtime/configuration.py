@@ -57,6 +57,10 @@ class Configuration:
                 "restapi.listen or data_dir needs a restart of the agent"
             )
             return False
+        devices = [(c.watchdog.mode, c.watchdog.device) for c in (old, new)]
+        logs = [replace(c.log, level="", loggers={}) for c in (old, new)]
+        if devices[0] != devices[1] or logs[0] != logs[1]:
+            log.warning("the watchdog, and the log's format and files, change at the next restart")
         self.files = files
         self.adopt(self.dynamic)
         log.info("read the configuration again")
@@ -98,6 +102,8 @@ class Configuration:
             config=bootstrap_document(self.files)[0] if self.dynamic is None else self.dynamic,
             details={name: value for name, value in details.items() if value},
             may_bootstrap=config.bootstrap is not None,
+            clones_without_leader=any(method.no_leader for method in pg.clone_methods),
+            clones_over_data=any(method.keep_data for method in pg.clone_methods[:1]),
             may_rewind=pg.use_pg_rewind,
             may_replace_diverged=pg.remove_data_directory_on_diverged_timelines,
             has_pre_promote=bool(pg.pre_promote),

@@ -25,7 +25,7 @@ from ha.runtime.fence import Fence
 
 log = logging.getLogger(__name__)
 
-_CHECKPOINT_DELAY_S = 0.5  # the first commits after a promotion get the disk to themselves
+_CHECKPOINT_DELAY_S = 0.3  # the first commits after a promotion get the disk to themselves
 
 
 @dataclass
@@ -92,9 +92,11 @@ class Performer:
             case do.Follow():
                 return await steering.follow(server, action)
             case do.Promote():
-                await steering.promote(server, action.names)
                 server.details["checkpoint_after_promote"] = False
+                if self._checkpoint:
+                    self._checkpoint.cancel()
                 self._checkpoint = asyncio.create_task(self._checkpoint_for_rewind())
+                await steering.promote(server, action.names)
             case do.SetNames():
                 await steering.set_names(server, action.names)
             case do.Reload():
@@ -113,8 +115,9 @@ class Performer:
             case do.Initialize():
                 await initialize(server.config)
             case do.Clone():
-                await clone(server.config, action.source.conn_url)
                 await finish(memory.withdraw_voucher, server.pg)
+                await clone(server.config, action.source.conn_url if action.source else None)
+                await finish(memory.withdraw_voucher, server.pg)  # a plain copy may bring one
             case do.MoveAside():
                 await finish(lambda: log.info("moved to %s", move_aside(server.pg, "replaced")))
         return None
@@ -138,8 +141,12 @@ class Performer:
 
     async def _checkpoint_for_rewind(self) -> None:
         """Patroni, and pg_rewind before 16, rewind only from a checkpoint on the new timeline."""
-        details = self.server.details
-        await asyncio.sleep(_CHECKPOINT_DELAY_S)
-        with suppress(PostgresError):
-            await steering.checkpoint(self.server, BULK_TIMEOUT_S)
-        details.pop("checkpoint_after_promote", None)
+        server, details = self.server, self.server.details
+        promoted = False
+        while server.details is details and details:  # until it is done, or the server has stopped
+            await asyncio.sleep(_CHECKPOINT_DELAY_S)
+            with suppress(PostgresError):
+                if promoted:
+                    await steering.checkpoint(server, BULK_TIMEOUT_S)
+                    details.clear()
+                promoted = server.sight.facts.get("recovery") is False

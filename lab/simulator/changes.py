@@ -55,7 +55,7 @@ def initialize(agent: Agent, server: Postgres, action: actions.Initialize) -> St
 def clone(agent: Agent, server: Postgres, action: actions.Clone) -> Steps:
     server.data = Data.INCOMPLETE
     yield 0.1
-    source = yield from _connect(server, action.source)
+    source = (yield from _connect(server, action.source)) if action.source else None
     server.erase()
     if source is None:
         return UNREACHABLE

@@ -1,5 +1,6 @@
 """Users' commands and devices: callbacks, pre_promote, custom methods and the watchdog."""
 
+import subprocess
 import sys
 
 from tests.support.agents import eventually
@@ -102,3 +103,28 @@ def test_the_watchdog_is_fed_by_the_leader_and_closed_with_care(agents, tmp_path
     assert device.read_bytes().endswith(b"V")
     eventually(lambda: "watchdog is required" in b.status()["ha"]["blocker"]["reason"])
     assert b.value("SELECT pg_is_in_recovery()")
+
+
+def test_a_backup_is_restored_without_a_leader_and_over_old_data(agents, tmp_path):
+    cluster = agents({"synchronous_mode": False})
+    (a,) = cluster.start("a")
+    a.stop()
+    subprocess.run(["cp", "-a", a.data, tmp_path / "backup"], check=True)
+    found = tmp_path / "found"
+    body = f'ls "$1" 2>/dev/null | wc -l >> {found}; rm -rf "$1"; cp -a {tmp_path}/backup "$1"'
+    b = cluster.add("b", tags={"nofailover": True})
+    restore = {
+        "command": f"{script(tmp_path / 'restore', body)} '{b.data}'",
+        **dict.fromkeys(("no_leader", "keep_data", "no_params"), True),
+    }
+    b.edit({"postgresql": {"create_replica_methods": ["restore"], "restore": restore}})
+    b.start()
+    eventually(lambda: b.value("SELECT pg_is_in_recovery()"))
+    a.start()
+    assert cluster.wait_whole() is a
+
+    assert b.http("/reinitialize", "POST", {})[0] == 200
+    eventually(lambda: len(found.read_text().split()) == 2)
+    cluster.wait_whole()
+    first, second = map(int, found.read_text().split())
+    assert first == 0 < second

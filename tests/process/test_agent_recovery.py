@@ -123,3 +123,18 @@ def test_an_empty_node_creates_no_second_cluster_when_etcd_loses_its_keys(agents
     a.start()
     cluster.wait_whole()
     assert cluster.key("initialize") == system
+
+
+def test_a_promotion_skips_the_timelines_that_the_archive_knows(agents, tmp_path):
+    restore = f"test -e {tmp_path}/open && cp {tmp_path}/%f %p"
+    archive = f"case %f in *.history) cp %p {tmp_path}/%f;; esac"
+    parameters = {"archive_mode": "on", "archive_command": archive}
+    dcs = {"postgresql": {"recovery_conf": {"restore_command": restore}, "parameters": parameters}}
+    cluster = agents({**dcs, "max_timelines_history": 1})
+    a, b = cluster.start("a", "b")
+    (tmp_path / "00000002.history").write_text("1\t0/1000000\tan abandoned promotion\n")
+    (tmp_path / "open").touch()
+    assert a.http("/switchover", "POST", {"leader": "a"})[0] == 200
+    assert cluster.wait_whole() is b and b.status()["timeline"] == 3
+    assert b.http("/switchover", "POST", {"leader": "b"})[0] == 200
+    eventually(lambda: [entry[0] for entry in cluster.json("history")] == [3])

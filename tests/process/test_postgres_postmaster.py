@@ -2,7 +2,6 @@ import asyncio
 import os
 import signal
 import subprocess
-import time
 
 import psutil
 import pytest
@@ -54,7 +53,6 @@ async def test_server_outlives_its_agent_and_is_adopted(servers, monkeypatch):
         process.wait()
         a.postmaster = await until(lambda: Postmaster.find(a.pg))
         assert a.postmaster.pid == pid == os.getsid(pid)
-        assert abs(a.postmaster.start_time - time.time()) < 60
         assert "PATRONI_SUPERUSER_PASSWORD" not in psutil.Process(pid).environ()
         await kill_leftovers(a.pg)
         assert a.postmaster.alive
@@ -148,3 +146,16 @@ async def test_any_text_reaches_the_server_and_our_sessions_are_shielded(servers
     for name, value in hostile.items():
         assert a.sql("SELECT pg_sleep(0.005)", f"SHOW {name}") not in (value, f"{value}ms")
     await a.stop()
+
+
+async def test_a_socket_lock_left_by_a_crash_does_not_stop_the_next_start(servers):
+    a = await servers.primary(parameters={"unix_socket_directories": "."})
+    await a.stop()
+    with subprocess.Popen(["sleep", "60"]) as stranger:  # it has the old postmaster's pid
+        lock = a.pg.data_dir / f".s.PGSQL.{a.pg.port}.lock"
+        lock.write_text(f"{stranger.pid}\n{a.pg.data_dir}\n")
+        try:
+            await a.start()
+        finally:
+            stranger.kill()
+    assert a.sql("SELECT 1") == 1
