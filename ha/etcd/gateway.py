@@ -18,7 +18,7 @@ Json = dict[str, Any]
 
 REPLY_LIMIT_BYTES = 16 * 2**20
 _IDLE_CONNECTION_S = 60
-_LOGIN_PATIENCE_S = 1.0  # a login that has taken longer may have been lost in an election
+_LOGIN_PATIENCE_S = 0.5  # a login that has taken longer may have gone to a dead member
 _LOGIN_TIMEOUT_S = 10.0
 # gRPC's InvalidArgument, NotFound, PermissionDenied, ResourceExhausted, FailedPrecondition and
 # OutOfRange. Two messages with those codes speak of one member only, so another may accept.
@@ -31,8 +31,6 @@ _STALE_TOKEN = ("invalid auth token", "revision of auth store is old", "user nam
 class Member:
     url: str
     raft_term: int = 0  # as of its last reply
-    login: asyncio.Task[None] | None = None
-    login_started: float = 0.0
 
 
 class Gateway:
@@ -41,6 +39,8 @@ class Gateway:
         self._login = config.login
         self._token: str | None = None  # empty once etcd has said that it needs none
         self._logins: set[asyncio.Task[None]] = set()
+        self._login_started = 0.0
+        self.unanswered_since: float | None = None  # kept by `Hedge`, across requests
         secure = any(url.startswith("https:") for url in config.urls)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
@@ -78,16 +78,16 @@ class Gateway:
                 yield _decode(member, response.status, line)
 
     async def _log_in(self, member: Member, login: Login) -> None:
-        # Checking a password costs etcd about 100 ms of CPU. So requests share a login, and
-        # it runs to its end even if the request that began it is cancelled.
-        running = member.login
-        if running is None or running.done() or now() - member.login_started > _LOGIN_PATIENCE_S:
-            running = member.login = asyncio.create_task(self._fetch_token(member, login))
-            member.login_started = now()
-            self._logins.add(running)
-            running.add_done_callback(self._forget_login)
-        await asyncio.wait([running])
-        running.result()
+        # Checking a password costs etcd about 100 ms of CPU, even if the caller has left, and
+        # enough retries would keep it from ever answering one. So requests share a login, it runs
+        # to its end, and each further one waits longer.
+        if now() - self._login_started >= _LOGIN_PATIENCE_S * len(self._logins) ** 2:
+            self._login_started = now()
+            started = asyncio.create_task(self._fetch_token(member, login))
+            self._logins.add(started)
+            started.add_done_callback(self._forget_login)
+        done, _ = await asyncio.wait(self._logins, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
 
     def _forget_login(self, login: asyncio.Task[None]) -> None:
         self._logins.discard(login)

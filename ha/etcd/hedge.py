@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 _NEXT_MEMBER_S = 0.05
 _REPEAT_S = 0.1
-_EAGER_FOR_S = 5.0  # elections are over by then
+_EAGER_FOR_S = 4.0  # elections are over by then
 _SLOW_REPEAT_S = 1.0
 _IN_FLIGHT_PER_MEMBER = 5
 
@@ -51,6 +51,8 @@ class Hedge(Generic[T]):
         self._pending: dict[Member, tuple[int, float]] = {}  # the last copy's Raft term and time
 
     async def run(self, timeout: float) -> T:
+        if self._gateway.unanswered_since is None:
+            self._gateway.unanswered_since = now()
         self._start(self._open_lanes())
         try:
             await asyncio.wait([self._outcome], timeout=timeout)
@@ -58,6 +60,7 @@ class Hedge(Generic[T]):
             for task in self._tasks:
                 task.cancel()
         if self._outcome.done():
+            self._gateway.unanswered_since = None
             return self._outcome.result()
         self._outcome.cancel()
         causes = "; ".join(f"{m.url}: {self._errors.get(m, 'silent')}" for m in self._members)
@@ -90,7 +93,9 @@ class Hedge(Generic[T]):
                 self._start_bounded(copies, self._send_copy(member))
             else:
                 self._start_bounded(probes, self._probe(member, copies))
-            await asyncio.sleep(_REPEAT_S if now() - opened < _EAGER_FOR_S else _SLOW_REPEAT_S)
+            # Each copy may cost a TLS handshake, so a long outage must not be met with a flood.
+            silent_for = now() - min(opened, self._gateway.unanswered_since or opened)
+            await asyncio.sleep(_REPEAT_S if silent_for < _EAGER_FOR_S else _SLOW_REPEAT_S)
 
     def _start_bounded(
         self, tasks: list[asyncio.Task[None]], work: Coroutine[None, None, None]

@@ -34,6 +34,7 @@ class Observer:
     def __init__(self) -> None:
         self.lab = settings()
         self.lock = threading.Lock()
+        self.pause = 2 if self.lab["tls"] else 0.1  # each login costs etcd a tenth of a second
         self.revision = 0
         self.keys: dict[str, str] = {}
         self.lease = 0
@@ -48,7 +49,7 @@ class Observer:
             secure = {option: str(TLS / name) for option, name in files.items()}
             secure |= {"user": "root", "password": self.lab["password"]}
         options = [("grpc.dns_resolver", "native"), ("grpc.use_local_subchannel_pool", 1)]
-        return etcd3.client(host, timeout=1, grpc_options=options, **secure)
+        return etcd3.client(host, timeout=1 + self.pause, grpc_options=options, **secure)
 
     def follow_keys(self, host: str) -> None:
         """One thread for each member: whichever hears of a revision first reports it."""
@@ -61,7 +62,7 @@ class Observer:
                     changed.clear()
                     self.note_keys(client.get_prefix_response(self.lab["prefix"]))
                     changed.wait(0.5)
-            time.sleep(0.1)
+            time.sleep(self.pause)
 
     def note_keys(self, listing: Any) -> None:
         with self.lock:
@@ -106,7 +107,7 @@ class Observer:
                         elif self.expires is not None:
                             self.expires = max(self.expires, t + info.TTL)
                         last = lease, info.TTL
-                time.sleep(0.1)
+                time.sleep(self.pause)
 
     def follow_role(self, node: str) -> None:
         link, last = Link(node, patience_s=1), None
