@@ -199,8 +199,8 @@ def _saw_cluster(state: State, view: Cluster, sent: float, now: float) -> None:
         state.ended = None
     if view.leader not in (None, state.name):
         state.stand_back_until = NEVER
-    elif state.damage is Damage.DIVERGED:
-        state.damage = None  # from a leader that is gone
+    else:
+        state.damage = None  # no repair can be made without a leader, and this node may be needed
     _settle_claim(state, now)
 
     tenure, lease = state.tenure, state.lease

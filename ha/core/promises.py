@@ -80,7 +80,7 @@ def unfit_to_lead(state: State, now: float) -> str | None:
         return "its PostgreSQL does not stop"
     if state.node.watchdog_failed:
         return "its watchdog is required and cannot be used"
-    if state.local.data is not Data.READY or state.damage:
+    if state.local.data is not Data.READY or (state.damage and not state.is_voter):
         return "its data directory needs repair"
     if state.settings.failsafe_mode and listed and state.name not in listed:
         return "it is missing from /failsafe"

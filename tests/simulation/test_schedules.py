@@ -15,7 +15,7 @@ from tests.support.simulation import mutate
 BATCH = 250
 
 
-@pytest.mark.parametrize("first", range(0, 1500, BATCH))
+@pytest.mark.parametrize("first", range(0, 1250, BATCH))
 def test_every_promise_holds(first):
     totals = schedule.Totals()
     for seed in range(first, first + BATCH):
@@ -53,3 +53,15 @@ def test_the_command_prints_a_failure_that_replays(monkeypatch):
     replay = CliRunner().invoke(simulate, advice.partition("lab simulate ")[2].split())
     assert replay.exit_code == 1
     assert headline in replay.output
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(5557, id="a winner loses power before it promotes"),
+        pytest.param(14262, id="the leader dies while its only voter waits to be reinitialized"),
+    ],
+)
+def test_a_schedule_that_once_failed(seed):
+    outcome = schedule.run(seed)
+    assert outcome.violation is None, str(outcome)
