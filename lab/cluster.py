@@ -106,7 +106,7 @@ class Cluster:
     def _require_etcd_password(self) -> None:
         def answers() -> bool:
             with suppress(CommandFailed):
-                return bool(self.etcdctl("endpoint", "health", login=False) or True)
+                return bool(self.etcdctl("endpoint", "health", login=False, timeout_s=2) or True)
             return False
 
         wait_until(answers, 30, "etcd did not start")
@@ -172,14 +172,20 @@ class Cluster:
     def _etcd_leader(self) -> str | None:
         for name in self.stand.etcd_names:
             with suppress(CommandFailed):
-                asked = self.etcdctl("endpoint", "status", "--command-timeout=0.3s", hosts=[name])
+                asked = self.etcdctl("endpoint", "status", hosts=[name], timeout_s=1)
                 status = json.loads(asked)[0]["Status"]
                 if status.get("leader") == status["header"]["member_id"]:
                     return name
         return None
 
-    def etcdctl(self, *arguments: str, hosts: list[str] | None = None, login: bool = True) -> str:
-        env = self.etcd_environment(hosts, login)
+    def etcdctl(
+        self,
+        *arguments: str,
+        hosts: list[str] | None = None,
+        login: bool = True,
+        timeout_s: float = 30,
+    ) -> str:
+        env = self.etcd_environment(hosts, login) | {"ETCDCTL_COMMAND_TIMEOUT": f"{timeout_s}s"}
         return self["client"].run("etcdctl", "--write-out=json", *arguments, env=env)
 
     def etcd_environment(

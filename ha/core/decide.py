@@ -20,6 +20,7 @@ def decide(state: State, now: float, wall_time: float) -> Turn:
                 election.campaign(turn)
             promises.void_needless_seal(turn)
             follower.follow(turn)
+        follower.finish_shutdown(turn)
         if state.leaving_since is None:
             upkeep.publish_member(turn)
             upkeep.keep_files(turn)

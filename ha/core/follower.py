@@ -47,6 +47,13 @@ def restart_if_asked(turn: Turn) -> bool:
     return state.restarting is not None
 
 
+def finish_shutdown(turn: Turn) -> None:
+    """One that an earlier agent began may hang, with nobody to make it immediate."""
+    state = turn.state
+    if state.local.closing and not state.settings.pause:
+        turn.do(Stop(stop_grace(state.settings), reason="finishing a shutdown that is under way"))
+
+
 def current_leader(state: State, now: float) -> Member | None:
     """The other node that leads: by its key, or by a failsafe call since the key was read."""
     promise = state.failsafe_promise

@@ -165,12 +165,13 @@ class Postmaster:
             (self._pg.data_dir / "promote").touch()
         self._send(signal.SIGUSR1)
 
-    def is_open(self) -> bool:
-        """Whether it has begun, and not ceased, to accept sessions."""
+    def status(self) -> str:
+        """Its own word: "starting", "ready" or "stopping"; empty if it has not said."""
         with suppress(OSError):
             lock = (read_file(self._pg.data_dir / "postmaster.pid") or "").split()
-            return self.alive and lock[:1] + lock[-1:] == [str(self.pid), "ready"]
-        return False
+            if self.alive and lock[:1] == [str(self.pid)]:
+                return lock[-1]
+        return ""
 
     def replay_sleeps(self) -> bool:
         """Whether the startup process is waiting for WAL that no receiver will bring."""

@@ -179,7 +179,12 @@ class Server:
         last, pg = self.last_look, self.pg
         standby = await asyncio.to_thread(os.path.exists, pg.data_dir / "standby.signal")
         role = Role.STANDBY if standby else Role.PRIMARY
-        refusing = not self._busy and await asyncio.to_thread(self._refuses, postmaster, error)
+        status = await asyncio.to_thread(postmaster.status)
+        refusing = (
+            status == "ready"
+            and not self._busy
+            and await asyncio.to_thread(self._refuses, postmaster, error)
+        )
         if refusing and last.refusing:
             self._complain(f"PostgreSQL refuses the agent's session: {error}")
         ready = refusing or (last.ready and (last.pid, last.role) == (local.pid, role))
@@ -187,6 +192,7 @@ class Server:
             local,
             role=role,
             ready=ready,
+            closing=status == "stopping",
             refusing=refusing,
             timeline=max(local.timeline, last.timeline if last.pid == local.pid else 0),
             details=last.details if ready else {},
@@ -198,7 +204,7 @@ class Server:
 
     def _refuses(self, postmaster: Postmaster, error: PostgresError) -> bool:
         """A server that is full, or rejects the agent's login, is still serving others."""
-        if error.__cause__ is None or not postmaster.is_open():  # the former is a timeout
+        if error.__cause__ is None:  # a timeout
             return False
         # The message may be translated.
         limit = int(self.pg.parameters["max_connections"])

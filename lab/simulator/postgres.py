@@ -143,6 +143,7 @@ class Postgres:
             was_primary=stopped_primary,
             ready=self.ready,
             answering=answering,
+            closing=self.closing and self.pid is not None,
             timeline=self.wal.timeline,
             position=position,
             upstream=self.upstream,

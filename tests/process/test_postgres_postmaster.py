@@ -119,7 +119,7 @@ async def test_stop_escalates_past_a_command_that_ignores_signals(servers):
 
 async def test_process_titles_and_a_standby_with_lower_limits(servers):
     a, b = await servers.pair(parameters={"max_connections": "40"})
-    await until(lambda: a.postmaster.is_open() and a.postmaster.sends_wal())
+    await until(lambda: a.postmaster.status() == "ready" and a.postmaster.sends_wal())
     assert not b.postmaster.sends_wal() and not b.postmaster.replay_sleeps()
     await b.stop()
     b.change(parameters={**b.pg.parameters, "max_connections": "30"})
