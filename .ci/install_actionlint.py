@@ -1,6 +1,7 @@
 """Installs conda-forge's build of actionlint into the folder given as the argument."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -15,3 +16,4 @@ async def install(folder: Path) -> None:
 
 
 asyncio.run(install(Path(sys.argv[1]).resolve()))
+os._exit(0)  # rattler's threads can abort an interpreter that shuts down in the ordinary way

@@ -52,10 +52,10 @@ RUN set -eu; \
     echo /opt/lab/src > "$(echo /opt/lab/lib/python3*/site-packages)/pg-ha-lab.pth"; \
     if [ ! -e /opt/postgresql ]; then \
         /tmp/tools/bin/pip install py-rattler; \
-        /tmp/tools/bin/python -c "import asyncio, rattler; \
+        /tmp/tools/bin/python -c "import asyncio, os, rattler; \
 packages = asyncio.run(rattler.solve(['conda-forge'], ['postgresql $POSTGRES.*'], \
     virtual_packages=rattler.VirtualPackage.detect())); \
-asyncio.run(rattler.install(packages, '/opt/postgresql', show_progress=False))"; \
+asyncio.run(rattler.install(packages, '/opt/postgresql', show_progress=False)); os._exit(0)"; \
         cd /opt/postgresql; \
         rm -rf include man share/doc share/man share/terminfo lib/terminfo lib/*.a; \
     fi; \

@@ -114,7 +114,8 @@ def report(state: State, now: float) -> Report:
         priority=state.node.tags.failover_priority,
         has_data=local.data is Data.READY,
         timeline=local.timeline,
-        position=local.position,
+        # A server that will not stop has no position that anyone could rely on.
+        position=None if state.tenure and state.tenure.abandoned else local.position,
         epoch=local.memory.epoch,
         silent_for=now - state.promised_at,
         sealed_revision=state.sealed.revision if state.sealed else 0,
