@@ -170,7 +170,8 @@ class Agent:
             self._saw(result)
         self._journal.finished(action, result)
         self.tell(Done(action, began, result))
-        if isinstance(action, do.Reload):
+        # Only now is the directory known to be this cluster's.
+        if isinstance(action, do.Reload | do.StartStandby | do.StartPrimary | do.Rejoin):
             await self._configuration.cache()
 
     async def _look(self) -> None:

@@ -67,12 +67,11 @@ class Configuration:
         return True
 
     async def for_server(self) -> Config:
-        """With the parameters checked against the installed server, and `/config` cached."""
+        """With the parameters checked against the installed server."""
         config = self.config
         wanted = config.postgres.parameters
         if self._vetted is None or self._vetted[0] != wanted:
             self._vetted = wanted, (await vetted(config.postgres)).parameters
-        await self.cache()
         return replace(config, postgres=replace(config.postgres, parameters=self._vetted[1]))
 
     async def cache(self) -> None:

@@ -130,10 +130,13 @@ def _lose_the_leader(world: World) -> None:
     leader.scrapped = True
     leader.power_off()
     world.say(f"{view.leader} loses power for good")
-    lease = view.sync.peer_lease if view.sync else 0
-    limit = (lease or 2 * settings.ttl) + settings.retry_timeout + settings.patience + 1
-    takeovers, end = world.judge.takeovers, world.loop.now + limit
+    takeovers, lost_at, limit = world.judge.takeovers, world.loop.now, 0.0
     while world.judge.takeovers == takeovers:
-        if world.loop.now > end:
+        # A withdrawal of the lease that the leader had already sent may still commit.
+        sync = world.etcd.view.sync
+        if not limit or (sync and sync.leader == view.leader):
+            lease = sync.peer_lease if sync else 0
+            limit = (lease or 2 * settings.ttl) + settings.retry_timeout + settings.patience + 1
+        if world.loop.now > lost_at + limit:
             raise Violation("speed", f"nobody took over within {limit:g} s")
         world.loop.run(0.25)

@@ -1,5 +1,6 @@
 """How agents start: creating a cluster, refusing what is not theirs, and taking over a server."""
 
+import json
 import signal
 import subprocess
 
@@ -116,3 +117,4 @@ def test_a_cleanly_stopped_primary_keeps_its_unlogged_tables(agents):
     a.start()
     assert cluster.leader().sql("TABLE scratch") == [(1,)]
     assert a.status()["timeline"] == 1
+    assert json.loads((a.data / "patroni.dynamic.json").read_text()) == cluster.json("config")

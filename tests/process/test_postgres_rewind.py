@@ -132,7 +132,7 @@ async def test_cleanly_stopped_primary_needs_no_rewind(servers):
     a, b = await servers.pair()
     await a.stop()
     assert await end_of_wal(a.pg) == inspect(a.pg).clean_end == b.lsn("pg_last_wal_receive_lsn")
-    with pytest.raises(PostgresError, match="hot standby"):
+    with pytest.raises(PostgresError, match="not been promoted"):
         await diverged(a.pg, b.url)
     await b.promote()
     assert not await diverged(a.pg, b.url)
