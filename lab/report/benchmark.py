@@ -43,8 +43,10 @@ def write_benchmark(
         f"![Outage by scenario]({_CHART})",
         section("## Outage", _outages(groups, goals)),
         "An outage is the median of the finished runs, with the least and the most. The ratio is"
-        " tuned Patroni's median over this one. A target is met when the median and the worst run"
+        " tuned Patroni's median over ha's. A target is met when the median and the worst run"
         " are within it and every run finished and was safe.",
+        "A primary whose agent is frozen goes on serving until it is fenced or replaced, so that"
+        " outage is short under any agent; see the verdicts below.",
         section("## Safety and recovery", _safety(measured)),
         section("## Median phases of a takeover", _phases(measured)),
         section("## Other figures", _own_figures(measured)),
@@ -97,7 +99,7 @@ def _summary(
 def _ratio(outage: Spread | None, scenario: Scenario, groups: dict[Scenario, Group]) -> str:
     baseline = Scenario(scenario.experiment, "patroni", "tuned")
     tuned = groups.get(baseline, Group()).spreads().get(_OUTAGE)
-    if scenario == baseline or not (tuned and outage and outage.median):
+    if scenario.agent != "ha" or not (tuned and outage and outage.median):
         return NOTHING
     return f"{tuned.median / outage.median:.1f}\N{MULTIPLICATION SIGN}"
 
