@@ -187,8 +187,9 @@ class State:
 
     @property
     def sync(self) -> Sync | None:
-        """The `/sync` value that elections follow."""
-        return self.view.sync if self.node.settings.synchronous else None
+        """The `/sync` value that elections follow. Its lease binds even if the mode is off now."""
+        sync = self.view.sync
+        return sync if self.node.settings.synchronous or (sync and sync.peer_lease) else None
 
     @property
     def is_voter(self) -> bool:

@@ -62,6 +62,7 @@ def test_the_command_prints_a_failure_that_replays(monkeypatch):
         pytest.param(18338, id="an agent dies in the middle of a shutdown"),
         pytest.param(20468, id="etcd loses its data under a primary that never stops"),
         pytest.param(35228, id="the leader dies while its withdrawal is on its way"),
+        pytest.param(41683, id="the mode is turned off under a cut-off leader's lease"),
         pytest.param(14262, id="the leader dies while its only voter waits to be reinitialized"),
     ],
 )
