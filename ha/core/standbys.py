@@ -4,7 +4,7 @@ from ha.core.cluster import Sync
 from ha.core.local import NO_WAIT, Role, StandbyNames
 from ha.core.settings import Settings, SyncMode
 from ha.core.state import State, Tenure
-from ha.core.turn import IDLE_LOOK, Turn
+from ha.core.turn import Turn
 
 
 def names_for(settings: Settings, names: frozenset[str], at_least: int = 0) -> StandbyNames:
@@ -18,6 +18,10 @@ def names_for(settings: Settings, names: frozenset[str], at_least: int = 0) -> S
     return StandbyNames(names, count, any_of)
 
 
+def _patience(state: State) -> float:
+    return state.settings.peer_lease or state.settings.retry_timeout
+
+
 def track_progress(state: State, tenure: Tenure, looked_before: float) -> None:
     """Notes since when each standby has been absent, or behind without moving.
 
@@ -28,8 +32,8 @@ def track_progress(state: State, tenure: Tenure, looked_before: float) -> None:
         tenure.behind_since.clear()
         return
     listed = state.view.sync.voters if state.view.sync else frozenset()
-    # It fell behind between two looks. After a stall of this agent, that is not held against it.
-    fell_behind = max(looked_before, local.at - IDLE_LOOK / 2)
+    # It has not moved since the look before. A long gap between looks is not held against it.
+    fell_behind = max(looked_before, local.at - _patience(state) / 4)
     behind_since = {}
     for name in local.senders.keys() | listed | local.names_in_force.names:
         sender = local.senders.get(name)
@@ -54,8 +58,7 @@ def streams_here(state: State, name: str) -> bool:
 
 
 def _gone(state: State, tenure: Tenure, name: str) -> bool:
-    patience = state.settings.peer_lease or state.settings.retry_timeout
-    if state.local.at >= tenure.behind_since.get(name, state.local.at) + patience:
+    if state.local.at >= tenure.behind_since.get(name, state.local.at) + _patience(state):
         return True
     member = state.view.members.get(name)
     return name not in state.local.senders and (member is None or not member.running)
