@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ha.cli.output import names, size
 from ha.cli.survey import Node, Survey, dig
+from ha.core.succession import Unfit, why_unfit
 from ha.etcd.client import EndpointHealth
 
 _UNREPLICATED_COMMITS = ("off", "false", "no", "0", "local")
@@ -34,21 +35,20 @@ def unfit(survey: Survey, node: Node) -> str | None:
     member, settings, cluster = node.latest, survey.settings, survey.cluster
     if cause := _absent(node):
         return cause
-    if member.tags.failover_priority <= 0:
-        return "its tags forbid failover"
     if node.detail(bool, "watchdog_failed"):
         return "its watchdog is required and cannot be used"
     if node.key is None or node.own(bool, "etcd_reachable") is False:
         return "it is not in touch with etcd"
     if settings.failsafe_mode and cluster.failsafe and node.name not in cluster.failsafe:
         return "it is missing from /failsafe"
-    if settings.synchronous and cluster.sync:
-        return None if node.name in survey.voters else "it is not a voter"
-    if (lag := survey.lag(member.position) or 0) > settings.maximum_lag_on_failover:
-        return f"it lags by {size(lag)}, more than maximum_lag_on_failover"
-    if member.timeline < cluster.timeline and (member.is_ha or settings.check_timeline):
-        return f"it is on timeline {member.timeline}, and the cluster on {cluster.timeline}"
-    return None
+    sync, lag = cluster.sync if settings.synchronous else None, survey.lag(member.position) or 0
+    timeline = cluster.timeline if member.is_ha or settings.check_timeline else 0
+    match reason := why_unfit(member, settings, sync, lag, timeline):
+        case Unfit.LAGGING:
+            return f"it lags by {size(lag)}, more than maximum_lag_on_failover"
+        case Unfit.OLD_TIMELINE:
+            return f"it is on timeline {member.timeline}, and the cluster on {timeline}"
+    return reason
 
 
 def _absent(node: Node) -> str | None:

@@ -11,6 +11,7 @@ from ha.core.cluster import FAILOVER, LEADER, Cluster, Request
 from ha.core.events import Signal
 from ha.core.settings import SyncMode
 from ha.core.state import State
+from ha.core.succession import why_unfit
 from ha.etcd.fields import optional
 from ha.rest.agent import Agent
 from ha.rest.bodies import Refusal, checking_request, future_time, read_object, text_reply
@@ -85,12 +86,12 @@ def _successors(state: State, cluster: Cluster) -> set[str]:
     """Exact on the leader. Elsewhere a guess from the keys, and the leader has the last word."""
     if state.tenure:
         return standbys.successors(state, state.tenure, now())
-    fit = {
+    sync = cluster.sync if state.settings.synchronous else None
+    return {
         name
         for name, member in cluster.members.items()
-        if name != cluster.leader and member.running and member.tags.failover_priority > 0
+        if name != cluster.leader and why_unfit(member, state.settings, sync) is None
     }
-    return fit & cluster.sync.voters if cluster.sync and state.settings.synchronous else fit
 
 
 def _unfit(state: State, cluster: Cluster, name: str, forced: bool) -> str | None:
@@ -129,7 +130,7 @@ async def _outcome(
         if view.leader == previous:
             return view.request is None
         member = view.members.get(view.leader)
-        return member is not None and member.running and member.role == "primary"
+        return member is not None and member.serves
 
     if not await agent.until(settled, 2 * max(10, state.settings.loop_wait)):
         return text_reply(503, f"{action.title()} status unknown")

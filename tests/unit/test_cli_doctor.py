@@ -7,7 +7,7 @@ import pytest
 from ha.cli.doctor import judge
 from ha.cli.findings import Facts
 from ha.cli.survey import Node, Survey
-from ha.core.cluster import Cluster, Member, Sync
+from ha.core.cluster import Cluster, Fork, Member, Sync
 from ha.core.settings import Tags
 from ha.etcd.client import EndpointHealth
 from tests.support.members import status_of
@@ -57,6 +57,7 @@ def test_a_sound_cluster():
         (facts(config=FAST | {"failsafe_mode": True}, failsafe={"a": ""}), "/failsafe"),
         (facts(leader=None), "no leader"),
         (facts(node("b", 2**21), node("c", 2**22), config={}), "maximum_lag_on_failover"),
+        (facts(config={}, history=(Fork(2, 16, ""),)), "timeline 2, and the cluster on 3"),
         (facts(etcd=(replace(ETCD[0], alarms=("NOSPACE",)), *ETCD[1:])), "NOSPACE"),
     ],
 )

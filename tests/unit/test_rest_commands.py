@@ -108,6 +108,20 @@ async def test_an_unfit_candidate_is_refused(node, change):
     assert await node.code("/failover", "POST", json={"candidate": "b"}) == 412
 
 
+@on_a_standby
+@pytest.mark.parametrize(
+    "change", [{"details": {"tags": {"nofailover": True}}}, {"state": "stopped"}]
+)
+async def test_a_standby_judges_the_successors_from_the_keys(node, change):
+    node.keys.put("sync", Sync("a", frozenset("c")))  # b is fit, but no voter
+    node.keys.put("members/c", member("c", **change))
+    assert await node.code("/switchover", "POST", json={"leader": "a"}) == 412
+    node.keys.put("members/c", member("c"))
+    asking = await begun(node, "POST", "/switchover", {"leader": "a"})
+    node.view(leader="c", request=None, members={"c": member("c", role="primary")})
+    assert (await asking).status == 200
+
+
 async def test_a_switchover_ends_when_the_new_primary_runs(node):
     node.view(sync=Sync("a"))  # b is no voter yet, but it streams
     assert await node.code("/switchover", "POST", json={"leader": "a"}) == 412
