@@ -131,7 +131,7 @@ def pause(call: Call, wait: bool) -> None:
 
     Returns once every member has seen it and the leader has withdrawn its peer lease.
     """
-    from ha.cli.maintenance import set_pause
+    from ha.cli.pausing import set_pause
 
     call.run(set_pause, True, wait)
 
@@ -141,7 +141,7 @@ def pause(call: Call, wait: bool) -> None:
 @cluster_options
 def resume(call: Call, wait: bool) -> None:
     """End a pause."""
-    from ha.cli.maintenance import set_pause
+    from ha.cli.pausing import set_pause
 
     call.run(set_pause, False, wait)
 
@@ -205,6 +205,7 @@ def edit(
 
     With no option it opens $EDITOR. The value null removes a key.
     """
-    from ha.cli.editing import Edits, edit_config
+    from ha.cli.editing import edit_config
+    from ha.cli.edits import Edits
 
     call.run(edit_config, Edits(replace, apply, settings, pg), yes)

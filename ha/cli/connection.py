@@ -3,7 +3,7 @@
 import asyncio
 import json
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,14 +12,13 @@ from urllib.parse import urljoin
 
 import aiohttp
 
-from ha.cli.output import Exit, Refusal, names, progress, without_login
+from ha.cli.output import Exit, Refusal, progress, without_login
 from ha.cli.survey import Node, Survey, dig
 from ha.clock import now
 from ha.config import ClientConfig, load_client
 from ha.config.model import EtcdConfig
 from ha.core.cluster import Cluster
 from ha.etcd.client import EtcdClient, EtcdError
-from ha.etcd.keys import spelled
 from ha.etcd.store import Store
 from ha.rest.access import basic_auth
 from ha.tls import client_context
@@ -183,14 +182,6 @@ async def _ticking(describe: Callable[[], str]) -> AsyncIterator[None]:
         yield
     finally:
         ticker.cancel()
-
-
-def members_named(survey: Survey, wanted: Iterable[str]) -> list[Node]:
-    found = dict.fromkeys(spelled(name, survey.nodes) for name in wanted)
-    if unknown := found.keys() - survey.nodes.keys():
-        known = names(survey.nodes) or "none"
-        raise Refusal(f"no member is called {names(unknown)}; the members are {known}", Exit.USAGE)
-    return [survey.nodes[name] for name in found]
 
 
 @asynccontextmanager

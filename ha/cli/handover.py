@@ -1,10 +1,10 @@
 """`ha switchover`, `ha failover` and `ha cancel switchover`."""
 
-from collections.abc import Iterator
 from datetime import datetime
 
-from ha.cli.connection import ETCD_TIMEOUT_S, Connection, members_named
-from ha.cli.output import Exit, Outcome, Refusal, confirm, names, progress, size
+from ha.cli.connection import ETCD_TIMEOUT_S, Connection
+from ha.cli.output import Exit, Outcome, Refusal, confirm, progress
+from ha.cli.stakes import at_stake
 from ha.cli.survey import Node, Survey
 from ha.core.cluster import FAILOVER, LEADER, Request
 from ha.etcd.fields import present
@@ -47,40 +47,6 @@ async def fail_over(connection: Connection, candidate: str, yes: bool) -> Outcom
     return Outcome(outcome.data | {"at_stake": stakes}, outcome.lines, outcome.code)
 
 
-def at_stake(survey: Survey, candidate: Node) -> Iterator[str]:
-    """What a failover to this member could lose, from all that can be seen."""
-    name, mine, leader = candidate.name, candidate.latest, survey.leader
-    if leader and leader.is_primary and candidate.streams:
-        yield f"{leader.name} is running, and {name} streams: a clean handover loses nothing."
-        yield "If the old leader fails on the way, the commits that were not yet sent can be lost."
-        yield f"`ha switchover --candidate {name}` does the same, and keeps the safety checks."
-        return
-    losses = []
-    if loses := candidate.own(str, "blocker", "loses"):
-        yield f"{name} waits because {candidate.own(str, 'blocker', 'reason')}."
-        losses.append(loses)
-    if mine.position is None:
-        losses.append(f"an unknown amount: {name} does not know its position")
-    elif lag := survey.lag(mine.position):
-        losses.append(f"at least {size(lag)} of WAL that the last leader wrote")
-    others = [node for node in survey.nodes.values() if node is not candidate]
-    for other in (node.latest for node in others if node.answers):
-        if other.timeline > mine.timeline > 0:
-            losses.append(f"all of timeline {other.timeline}, which {other.name} is on")
-        elif mine.position and (ahead := (other.position or 0) - mine.position) > 0:
-            losses.append(f"{size(ahead)} of WAL that {other.name} has and {name} lacks")
-    silent = {node.name for node in others if not node.answers or node.latest.position is None}
-    if sync := survey.cluster.sync:
-        silent |= {sync.leader, *sync.voters} - survey.nodes.keys() - {""}
-    if silent:
-        losses.append(f"any commit held only by {names(silent)}, whose position is unknown")
-    if losses:
-        yield f"A failover to {name} can lose:"
-        yield from (f"  - {loss}" for loss in losses)
-    else:
-        yield f"No member that answers is ahead of {name}; commits held only elsewhere are lost."
-
-
 async def cancel_switchover(connection: Connection) -> Outcome:
     """Through etcd, so that it works while the leader is out of reach."""
     cluster = await connection.read()
@@ -97,7 +63,7 @@ async def cancel_switchover(connection: Connection) -> Outcome:
 
 
 def _successor(survey: Survey, name: str) -> Node:
-    (node,) = members_named(survey, [name])
+    (node,) = survey.named([name])
     if node is survey.leader and node.is_primary:
         raise Refusal(f"{node.name} is the leader already")
     return node

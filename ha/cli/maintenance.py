@@ -1,4 +1,4 @@
-"""`ha restart`, `reload`, `reinit`, `pause`, `resume` and `cancel restart`."""
+"""Orders to single members: `ha restart`, `reload`, `reinit` and `cancel restart`."""
 
 import asyncio
 from collections.abc import Sequence
@@ -7,10 +7,9 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
-from ha.cli.connection import ETCD_TIMEOUT_S, Connection, members_named
+from ha.cli.connection import Connection
 from ha.cli.output import Exit, Outcome, Refusal, confirm, names, progress
 from ha.cli.survey import Node, Survey
-from ha.config import merge_patch, settings_from
 from ha.etcd.fields import present
 
 SCHEDULE_GAP = timedelta(minutes=1)  # so that one schedule never stops every member at once
@@ -24,11 +23,11 @@ class Selection:
 
     def of(self, survey: Survey) -> list[Node]:
         """Standbys first."""
-        nodes = members_named(survey, self.members or survey.nodes)
+        nodes = survey.named(self.members or survey.nodes)
         chosen = [
             node
             for node in nodes
-            if (self.members or node.key or node.answers)
+            if (self.members or node.is_present)
             and self.role in (None, _role(survey, node))
             and (not self.pending or node.detail(bool, "pending_restart"))
         ]
@@ -141,7 +140,7 @@ async def reinit(
 ) -> Outcome:
     """Without a timeout it does not wait for the clone."""
     survey = await connection.survey()
-    (node,) = members_named(survey, [name])
+    (node,) = survey.named([name])
     if node is survey.leader:
         raise Refusal(f"{node.name} is the leader; only a standby can be cloned afresh")
     if not node.answers:
@@ -163,29 +162,3 @@ async def reinit(
     progress(f"Cloning {node.name}; Ctrl-C ends the wait, not the clone")
     await connection.settle(pending, timeout)
     return _outcome([_result(node, "cloned, and following the leader")])
-
-
-async def set_pause(connection: Connection, paused: bool, wait: bool) -> Outcome:
-    patch = {"pause": paused or None}
-    written = await connection.store.edit_config(
-        lambda config: merge_patch(config, patch), 2 * ETCD_TIMEOUT_S
-    )
-    if not wait:
-        line = f"The members will {'pause' if paused else 'resume'} once they see the change."
-        return Outcome({"pause": paused, "seen": False}, [line])
-    settings, _ = settings_from(written)
-    await connection.settle(partial(_unaware, paused), settings.ttl + 2 * settings.loop_wait)
-    line = "Paused: there is no automatic failover." if paused else "Resumed."
-    return Outcome({"pause": paused, "seen": True}, [line])
-
-
-def _unaware(paused: bool, survey: Survey) -> str | None:
-    if survey.settings.pause != paused:
-        raise Refusal("somebody else has just changed `pause` back")
-    present_nodes = [node for node in survey.nodes.values() if node.key or node.answers]
-    if behind := [n.name for n in present_nodes if bool(n.detail(bool, "pause")) != paused]:
-        return f"{names(behind)} to see it"
-    sync = survey.cluster.sync
-    if paused and sync and sync.peer_lease and survey.cluster.leader:
-        return f"{survey.cluster.leader} to withdraw its peer lease"
-    return None

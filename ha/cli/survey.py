@@ -1,13 +1,15 @@
 """What was learned about a cluster from etcd and from its members, as plain values."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from ha.cli.output import Exit, Refusal, names
 from ha.config import settings_from
 from ha.core.cluster import Cluster, Member
 from ha.core.settings import Settings
+from ha.etcd.keys import spelled
 
 T = TypeVar("T")
 
@@ -34,6 +36,11 @@ class Node:
     @property
     def answers(self) -> bool:
         return self.error is None
+
+    @property
+    def is_present(self) -> bool:
+        """False for a member that is only remembered, as in `/failsafe`."""
+        return self.key is not None or self.answers
 
     @property
     def latest(self) -> Member:
@@ -64,7 +71,7 @@ class Node:
 
     @property
     def agent(self) -> str | None:
-        if not (self.key or self.answers):
+        if not self.is_present:
             return None
         return "ha" if self.latest.is_ha else "patroni"
 
@@ -124,6 +131,14 @@ class Survey:
         """The furthest position that the leader is known to have reached."""
         position = self.leader.latest.position if self.leader else None
         return max(position or 0, self.cluster.status.position)
+
+    def named(self, wanted: Iterable[str]) -> list[Node]:
+        """In any case of letters. Raises `Refusal` for a name that is no member's."""
+        found = dict.fromkeys(spelled(name, self.nodes) for name in wanted)
+        if unknown := found.keys() - self.nodes.keys():
+            known = f"the members are {names(self.nodes) or 'none'}"
+            raise Refusal(f"no member is called {names(unknown)}; {known}", Exit.USAGE)
+        return [self.nodes[name] for name in found]
 
     def lag(self, position: int | None) -> int | None:
         return None if position is None or not self.head else max(0, self.head - position)
