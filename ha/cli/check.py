@@ -8,9 +8,6 @@ from typing import Any
 
 import click
 
-from ha.config import ConfigError, load
-from ha.config.explain import explain, missing_on_host
-
 _VALUE_WIDTH = 36
 
 
@@ -36,6 +33,9 @@ def check(config: Path | None, as_json: bool, quiet: bool) -> None:
 
 
 def _result(path: Path | None) -> dict[str, Any]:
+    from ha.config import ConfigError, load
+    from ha.config.explain import explain, missing_on_host
+
     result: dict[str, Any] = {"errors": [], "notes": [], "warnings": [], "values": []}
     try:
         local = load(path, os.environ)

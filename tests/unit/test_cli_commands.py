@@ -78,7 +78,7 @@ def test_the_file_is_found_anywhere_on_the_line_or_in_a_variable(cluster):
 
 
 def test_declaring_the_commands_imports_nothing_heavy():
-    code = "import sys, ha.cli.reading, ha.cli.changing; print(*sys.modules)"
+    code = "import sys, ha.cli; ha.cli.main(['--help'], standalone_mode=False); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "click" in loaded and not {"aiohttp", "asyncio", "yaml", "psycopg"} & set(loaded)
 
