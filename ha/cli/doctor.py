@@ -13,6 +13,7 @@ from ha.cli.survey import Survey
 from ha.core.cluster import Cluster
 from ha.etcd.errors import EtcdError
 from ha.rest import access
+from ha.rest.names import Names
 
 _LOOKUP_S = 0.5
 
@@ -39,10 +40,9 @@ async def _survey(connection: Connection) -> Survey:
 async def _addresses(host: str) -> frozenset[str]:
     try:
         async with asyncio.timeout(_LOOKUP_S):
-            found = await asyncio.get_running_loop().getaddrinfo(host, None)
-    except (OSError, UnicodeError):
+            return frozenset(await Names().resolve(host))
+    except OSError:
         return frozenset()
-    return frozenset(str(address[0]) for *_, address in found)
 
 
 def judge(facts: Facts) -> Outcome:

@@ -19,10 +19,7 @@ _FAILSAFE_CODES = {FailsafeAnswer.ACCEPTED: 200, FailsafeAnswer.MODE_OFF: 502}
 
 
 async def heartbeat(agent: Agent, request: web.BaseRequest) -> web.Response:
-    body = await read_object(request)
-    _check_addressee(agent, body)
-    with checking_request():
-        message = wire.message_from(Heartbeat, body)
+    message = await _message(Heartbeat, agent, request)
     if promises.accept_heartbeat(agent.state, message, now()):
         return web.Response(status=204)
     if agent.state.sealed:
@@ -33,10 +30,7 @@ async def heartbeat(agent: Agent, request: web.BaseRequest) -> web.Response:
 
 async def seal(agent: Agent, request: web.BaseRequest) -> web.Response:
     """Holds the reply for a moment, so that one round trip usually brings the final position."""
-    body = await read_object(request)
-    _check_addressee(agent, body)
-    with checking_request():
-        message = wire.message_from(Seal, body)
+    message = await _message(Seal, agent, request)
     state = agent.state
     promises.accept_seal(state, message, now())
     agent.poke()
@@ -64,6 +58,13 @@ async def failsafe(agent: Agent, request: web.BaseRequest) -> web.Response:
             reply.headers["lsn"] = str(position)
         agent.poke()
     return reply
+
+
+async def _message(kind: type[wire.M], agent: Agent, request: web.BaseRequest) -> wire.M:
+    body = await read_object(request)
+    _check_addressee(agent, body)
+    with checking_request():
+        return wire.message_from(kind, body)
 
 
 def _check_addressee(agent: Agent, body: Mapping[str, Any]) -> None:
