@@ -147,7 +147,9 @@ def _phases(groups: dict[Scenario, Group]) -> str:
         spreads = group.spreads()
         phases = [spreads.get(f"Phase: {name}") for name in names]
         if any(phases):
-            rows.append([*_cells(scenario), *(quantity(p and p.median, "s") for p in phases)])
+            rows.append(
+                [*_cells(scenario), *(quantity(p and float(p.median), "s") for p in phases)]
+            )
     return table([*_SCENARIO_HEADS, *map(text, names)], rows)
 
 
@@ -175,6 +177,7 @@ def _provenance(runs: list[Run]) -> str:
 
 
 def _chart(groups: dict[Scenario, Group], goals: dict[Scenario, Target]) -> str:
+    """Shows the experiments that have a target, if any does. The tables have them all."""
     experiments: dict[str, list[Bar]] = {}
     for scenario, group in groups.items():
         experiments.setdefault(scenario.experiment, []).append(
@@ -186,4 +189,6 @@ def _chart(groups: dict[Scenario, Group], goals: dict[Scenario, Target]) -> str:
                 unsafe=any(run.verdict.safety == "unsafe" for run in group.runs),
             )
         )
-    return draw_outages(experiments)
+    targeted = {scenario.experiment for scenario in goals}
+    chosen = {name: bars for name, bars in experiments.items() if name in targeted}
+    return draw_outages(chosen or experiments)

@@ -80,8 +80,13 @@ def timeline(run: Run, history: History) -> str:
     return table(["Seconds", "Event"], rows)
 
 
+def setting(value: object) -> str:
+    """20 and 20.0 are one setting, and must read alike."""
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
 def pairs(values: dict[str, object] | None) -> str:
-    return ", ".join(f"{name} {value}" for name, value in (values or {}).items())
+    return ", ".join(f"{name} {setting(value)}" for name, value in (values or {}).items())
 
 
 def setup(run: Run) -> str:

@@ -8,7 +8,7 @@ from lab.report.groups import Spread
 from lab.report.markup import Picture
 from lab.report.runs import quantity
 
-WIDTH, LEFT, RIGHT, TOP, ROW, GAP = 900, 350, 820, 62, 20, 5
+WIDTH, LEFT, RIGHT, TOP, ROW, GAP = 900, 350, 820, 74, 20, 5
 _SHORTEST_S = 0.01
 _COLOURS = {"ha": "blue", "patroni": "orange"}
 
@@ -28,19 +28,24 @@ def draw_outages(experiments: dict[str, list[Bar]]) -> str:
     title = "Outage that clients saw: median and range, shorter is better"
     picture = Picture(title, WIDTH, bottom + 30)
     picture.label(16, 24, title, bold=True)
-    picture.legend(16, 45, [("ha", "blue"), ("Patroni", "orange"), ("target median", "green")])
+    x = picture.legend(16, 45, [("ha", "blue"), ("Patroni", "orange")])
+    _draw_target(picture, x + 5, 41)
+    picture.label(x + 16, 45, "target median", "muted")
     scale = _Scale(bars)
 
     y = TOP
     for experiment, of_experiment in experiments.items():
-        picture.box(10, y, WIDTH - 20, len(of_experiment) * ROW + 6, "band", radius=4)
+        height = len(of_experiment) * ROW + 6
+        picture.box(10, y, WIDTH - 20, height, "band", radius=4)
+        for tick in scale.ticks:
+            picture.box(scale.x(tick) - 0.5, y, 1, height, "grid")
         picture.label(16, y + 17, experiment[:30], bold=True)
         for index, bar in enumerate(of_experiment):
             _draw_bar(picture, scale, bar, y + 3 + (index + 0.5) * ROW)
-        y += len(of_experiment) * ROW + GAP + 6
+        y += height + GAP
     for tick in scale.ticks:
-        picture.box(scale.x(tick) - 0.5, TOP, 1, bottom - TOP, "grey", opacity=0.25)
-        picture.label(scale.x(tick), bottom + 14, f"{tick:g} s", "muted", "middle")
+        for y in (TOP - 6, bottom + 14):
+            picture.label(scale.x(tick), y, f"{tick:g} s", "muted", "middle")
     picture.label(16, bottom + 14, "logarithmic scale", "muted")
     return picture.svg()
 
@@ -58,6 +63,10 @@ class _Scale:
         return LEFT + share * (RIGHT - LEFT)
 
 
+def _draw_target(picture: Picture, x: float, y: float) -> None:
+    picture.box(x - 1, y - 8, 2, 16, "green")
+
+
 def _draw_bar(picture: Picture, scale: _Scale, bar: Bar, y: float) -> None:
     picture.label(LEFT - 10, y + 4, bar.label, "muted", anchor="end")
     if bar.outage is None:
@@ -65,10 +74,11 @@ def _draw_bar(picture: Picture, scale: _Scale, bar: Bar, y: float) -> None:
         return
     colour = _COLOURS.get(bar.agent, "purple")
     least, most = scale.x(bar.outage.least), scale.x(bar.outage.most)
+    picture.box(LEFT, y - 0.5, least - LEFT, 1, "grid")  # leads the eye from the label
     if bar.target_s:
-        picture.box(scale.x(bar.target_s) - 1, y - 8, 2, 16, "green")
+        _draw_target(picture, scale.x(bar.target_s), y)
     picture.box(least, y - 1.5, most - least, 3, colour)
     picture.box(scale.x(bar.outage.median) - 4.5, y - 4.5, 9, 9, colour, radius=4.5)
     picture.label(WIDTH - 18, y + 4, quantity(bar.outage.median, "s"), anchor="end", bold=True)
     if bar.unsafe:
-        picture.label(least - 10, y + 4, "unsafe", "red", anchor="end", bold=True)
+        picture.label(least - 8, y - 2, "unsafe", "red", anchor="end", bold=True)

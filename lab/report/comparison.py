@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from lab.report.blocks import setting
 from lab.report.groups import Collection, Group
 from lab.report.markup import paragraphs, section, table, text
 from lab.report.runs import NOTHING, in_table_order
@@ -44,7 +45,7 @@ def _differences(sides: list[Collection]) -> list[list[str]]:
     rows = []
     for name in dict.fromkeys(name for side in settings for of_run in side for name in of_run):
         left, right = (
-            " / ".join(sorted({text(of_run.get(name, NOTHING)) for of_run in side}))
+            " / ".join(sorted({text(setting(of_run.get(name, NOTHING))) for of_run in side}))
             for side in settings
         )
         if left != right:

@@ -1,8 +1,9 @@
-"""The picture of a run: one lane per node, with its faults, role, lease and writes."""
+"""The picture of a run: one lane per node, with its faults, role, leader key and writes."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 from lab.history import Event, History, ended_at
 from lab.judge.faults import FaultSpan, fault_spans
@@ -11,7 +12,7 @@ from lab.judge.writers import Writers
 from lab.report.markup import CHARACTER_WIDTH, Picture
 from lab.report.runs import Run, quantity
 
-WIDTH, LEFT, RIGHT, TOP = 900, 118, 880, 58
+WIDTH, LEFT, RIGHT, TOP = 900, 118, 880, 64
 NODE_HEIGHT, OTHER_HEIGHT, CLIENTS_HEIGHT, GAP = 74, 26, 42, 5
 
 # Role: (colour of the bar, colour of its label, label).
@@ -118,12 +119,14 @@ class _Lanes:
 
     def _node(self, node: str, y: float) -> None:
         self._band(node, y, NODE_HEIGHT)
-        for name, offset in (("role", 35), ("lease", 52), ("writes", 67)):
+        for name, offset in (("role", 35), ("leader key", 52), ("writes", 67)):
             self.picture.label(LEFT - 8, y + offset, name, "muted", anchor="end")
         self._faults(node, y)
 
         roles = [role for role in self.history.of("role") if role["node"] == node]
-        for role, until in self._periods(roles):
+        # A new timeline alone is no new role.
+        changes = [next(same) for _, same in groupby(roles, key=lambda role: role["role"])]
+        for role, until in self._periods(changes):
             colour, ink, words = _ROLES.get(role["role"], _ROLES["down"])
             if self._bar(role["t"], until, y + 22, 18, colour) > len(words) * CHARACTER_WIDTH + 6:
                 self.picture.label(self.x(role["t"]) + 5, y + 35, words, ink)
@@ -138,13 +141,16 @@ class _Lanes:
 
     def _clients(self, y: float) -> None:
         self._band("clients", y, CLIENTS_HEIGHT)
-        self.picture.label(LEFT - 8, y + 35, "unserved", "muted", anchor="end")
+        if any(node is None for node, _ in self.writes):
+            self.picture.label(LEFT - 8, y + 35, "unserved", "muted", anchor="end")
         self._writes(None, y + 31)
         began, outage = self.run.figures.outage_began, self.run.figures.outage
         if began is not None and outage is not None:
             middle = self.x(began) + self._bar(began, began + outage, y + 19, 2, "ink") / 2
+            for end in (began, began + outage):
+                self._bar(end, end, y + 16, 8, "ink")
             words = f"outage {quantity(outage, 's')}"
-            self.picture.label(min(middle, RIGHT - 40), y + 14, words, anchor="middle", bold=True)
+            self.picture.label(min(middle, RIGHT - 40), y + 13, words, anchor="middle", bold=True)
 
     def _periods(self, changes: list[Event]) -> Iterator[tuple[Event, float]]:
         return zip(changes, [*(change["t"] for change in changes[1:]), self.end], strict=False)
@@ -165,15 +171,17 @@ class _Lanes:
                 self.picture.box(first - 1, middle - height / 2, last - first + 2, height, colour)
 
     def _overlaps(self, tops: dict[str, int]) -> None:
+        labelled_until = 0.0
         for overlap in Writers(self.history).overlaps:
             if overlap.within_thaw_grace:
                 continue
             x, width = self.x(overlap.start), max(2, self.x(overlap.end) - self.x(overlap.start))
             for node in overlap.nodes:
                 self.picture.box(x, tops[node], width, NODE_HEIGHT, "red", opacity=0.2)
-            if width > 80:
-                y = tops[overlap.nodes[1]] + 15
-                self.picture.label(x + width / 2, y, "two writers", "red", "middle", bold=True)
+            # Above the lanes, where it fits however short the overlap is.
+            if (middle := min(x + width / 2, RIGHT - 30)) - 40 >= labelled_until:
+                self.picture.label(middle, TOP - 4, "two writers", "red", "middle", bold=True)
+                labelled_until = middle + 40
 
     def _axis(self) -> None:
         origin, step = self.window.start, _tick_step(self.end - self.start)

@@ -113,11 +113,13 @@ class Picture:
             f"{html.escape(one_line(words))}</text>"
         )
 
-    def legend(self, x: float, y: float, entries: Iterable[tuple[str, str]]) -> None:
+    def legend(self, x: float, y: float, entries: Iterable[tuple[str, str]]) -> float:
+        """Returns where a further entry would begin."""
         for name, colour in entries:
             self.box(x, y - 10, 11, 11, colour, radius=2)
             self.label(x + 16, y, name, "muted")
             x += 34 + len(name) * CHARACTER_WIDTH
+        return x
 
     def svg(self) -> str:
         light, dark = (
