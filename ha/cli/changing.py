@@ -111,7 +111,7 @@ def reload(call: Call, members: tuple[str, ...], role: str | None) -> None:
 
 @click.command(epilog=_EXITS)
 @click.argument("member")
-@click.option("--force", is_flag=True, help="Interrupt whatever the member is doing.")
+@click.option("--force", is_flag=True, help="Even if the member is busy rejoining.")
 @wait_option
 @click.option("--timeout", type=_SECONDS, default=86400, help="Seconds to wait (a day).")
 @yes_option
