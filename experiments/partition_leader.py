@@ -1,4 +1,5 @@
 from lab.api import IdSet, Run, experiment, faults
+from lab.field.steps import expect_salvaged
 from lab.published import expect_one_writer, expect_timely_demotion, expect_timely_failover
 
 
@@ -46,4 +47,6 @@ def partition_leader(run: Run) -> None:
     else:
         all_lost = late and not any(number in kept for number in late)
         run.expect("Every INSERT acknowledged after the cut is lost", all_lost, f"{len(late)}")
+        if agent == "ha":
+            expect_salvaged(run, old)
     expect_one_writer(run)

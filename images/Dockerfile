@@ -27,8 +27,8 @@ RUN set -eu; \
     esac; \
     apt-get update -o Acquire::Languages=none -o APT::Update::Error-Mode=any; \
     apt-get install --yes --no-install-recommends -o Dpkg::Options::=--force-unsafe-io \
-        $server ca-certificates etcd-client etcd-server haproxy iproute2 nftables procps \
-        python3 python3-venv tzdata; \
+        $server ca-certificates etcd-client etcd-server haproxy iproute2 libfaketime nftables \
+        procps python3 python3-venv tzdata; \
     apt-get clean; \
     rm -rf /var/lib/apt/lists/* /etc/ssl/private/ssl-cert-snakeoil.key
 

@@ -9,12 +9,12 @@ TRUNCATE lab_writes, lab_probes, lab_accounts, lab_counter;
 INSERT INTO lab_accounts SELECT id, 100 FROM generate_series(1, 10) id;
 INSERT INTO lab_counter VALUES (0);
 
--- Each returns false on a standby, where an error would flood the log.
-CREATE OR REPLACE FUNCTION lab_write(id bigint) RETURNS boolean LANGUAGE plpgsql AS $$
+-- Each returns 0 or false on a standby, where an error would flood the log.
+CREATE OR REPLACE FUNCTION lab_write(id bigint) RETURNS bigint LANGUAGE plpgsql AS $$
 BEGIN
-    IF pg_is_in_recovery() THEN RETURN false; END IF;
+    IF pg_is_in_recovery() THEN RETURN 0; END IF;
     INSERT INTO lab_writes VALUES (id);
-    RETURN true;
+    RETURN txid_current();
 END $$;
 
 CREATE OR REPLACE FUNCTION lab_probe(node text) RETURNS boolean LANGUAGE plpgsql AS $$

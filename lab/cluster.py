@@ -57,6 +57,7 @@ class Cluster:
         if not _NAME.fullmatch(name):
             raise LabError(f"{name!r} cannot name a lab: use letters, digits, '.', '_' and '-'.")
         docker = connect()
+        port = 0 if port is None and stand.proxy else port
         if docker.api.networks(filters={"label": f"{LABEL}={name}"}):
             raise LabError(f"A lab named {name!r} is already up: use it, or run `lab down`.")
         image = ensure_image(docker, postgres=stand.postgres, patroni=stand.patroni, say=say)
@@ -205,6 +206,11 @@ class Cluster:
         reply = self[node].run("python", "-m", "lab.inside.rest", *arguments)
         status, _, text = reply.partition(" ")
         return int(status), text
+
+    def ha(self, node: str, *arguments: str) -> Any:
+        """What a read-only `ha` command prints as JSON, whatever its exit code."""
+        script = 'ha -c /etc/lab/node.yml "$@" --json || :'
+        return json.loads(self[node].run("sh", "-c", script, "sh", *arguments, user="postgres"))
 
     def configure(self, changes: Mapping[str, Any]) -> None:
         """Changes `/config` as an operator would, and waits until the cluster has settled."""

@@ -75,7 +75,7 @@ def load(path: Path) -> list[Experiment]:
 
 
 def bundled() -> dict[str, Experiment]:
-    found = (one for path in sorted(experiments_dir().glob("[!_]*.py")) for one in load(path))
+    found = (one for path in sorted(experiments_dir().rglob("[!_]*.py")) for one in load(path))
     return {one.name: one for one in found}
 
 

@@ -45,6 +45,7 @@ def files_for(name: str, stand: Stand, password: str, certificates: list[str]) -
     if name in stand.node_names:
         files["node.yml"] = yaml.safe_dump(_node(name, stand, password), sort_keys=False)
         files["agent"] = stand.agent_of(name)
+        files |= {"clock": "+0\n"} if stand.fake_clock else {}
     if name == "proxy":
         check = "check port 8008" + (f" check-ssl ca-file {_CA}" if stand.tls else "")
         servers = "\n".join(f"    server {node} {node}:5432 {check}" for node in stand.node_names)

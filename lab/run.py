@@ -3,8 +3,8 @@
 import json
 import random
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -253,6 +253,16 @@ class Run:
     def expect(self, text: str, passed: object, detail: str = "") -> None:
         """Records an expectation. The run goes on, and fails at the end if any did not hold."""
         self._note("expectation", text=text, passed=bool(passed), detail=detail)
+
+    @contextmanager
+    def expecting(self, text: str) -> Iterator[None]:
+        """Makes an expectation of the waits in the block, which would otherwise break the run."""
+        try:
+            yield
+        except LabError as error:
+            self.expect(text, False, str(error))
+        else:
+            self.expect(text, True)
 
     def expect_between(
         self, text: str, seconds: float | None, least: float = 0, most: float = float("inf")

@@ -17,6 +17,7 @@ _PATRONI_DEFAULTS = {
     "failsafe_mode": False,
 }
 SHORTEST_TIMINGS = {"ttl": 20, "loop_wait": 1, "retry_timeout": 3}
+_TUNED = {"synchronous_mode": "quorum", "failsafe_mode": True, "primary_start_timeout": 0}
 
 # Each is laid over the agent's own defaults for a new cluster.
 PROFILES: dict[str, dict[str, Any]] = {
@@ -24,13 +25,8 @@ PROFILES: dict[str, dict[str, Any]] = {
     "fast": {"peer_lease": 0.75},
     "article": _PATRONI_DEFAULTS,
     "short": _PATRONI_DEFAULTS | SHORTEST_TIMINGS,
-    "tuned": SHORTEST_TIMINGS
-    | {
-        "synchronous_mode": "quorum",
-        "failsafe_mode": True,
-        "primary_start_timeout": 0,
-        "peer_lease": 0,
-    },
+    "tuned": SHORTEST_TIMINGS | _TUNED | {"peer_lease": 0},
+    "field": SHORTEST_TIMINGS | _TUNED | {"peer_lease": 2},
 }
 
 
@@ -46,6 +42,8 @@ class Stand:
     etcd_apart: bool = True  # False: on the first three database hosts
     tls: bool = False  # with client certificates and passwords, for etcd, REST and PostgreSQL
     small_disk: bool = False  # a volume in memory, which a fault may fill
+    fake_clock: bool = False  # the nodes run under libfaketime, so a fault may step their clocks
+    proxy: bool = False  # HAProxy even if no port is asked for
     scale: int = 5  # of pgbench
     dcs: Mapping[str, Any] = field(default_factory=dict)  # laid over the profile
     local: Mapping[str, Any] = field(default_factory=dict)  # laid over every node's file

@@ -12,7 +12,7 @@ main = lazy_group(
         **{name: f"lab.cli.faults:{name}" for name in ("fault", "heal")},
         **{
             name: f"lab.cli.runs:{name}"
-            for name in ("experiment", "chaos", "compare", "bench", "report")
+            for name in ("experiment", "chaos", "compare", "bench", "field", "report")
         },
         "simulate": "lab.simulator.command:simulate",
         "build": "lab.cli.cluster:build",

@@ -49,11 +49,12 @@ _STAND_OPTIONS = [
     click.option("--etcd-apart/--etcd-on-nodes", default=True, help="Where etcd runs."),
     click.option("--tls", is_flag=True, help="TLS and passwords on every connection."),
     click.option("--small-disk", is_flag=True, help="Small volumes, for the fault full-disk."),
+    click.option("--fake-clock", is_flag=True, help="libfaketime, for the fault clock-step."),
     click.option("--scale", type=click.IntRange(1, 200), default=5, help="Of pgbench's tables."),
 ]
 _STAND_FIELDS = (
     *("agent", "profile", "nodes", "postgres", "patroni", "ha_nodes", "leader"),
-    *("etcd_apart", "tls", "small_disk", "scale"),
+    *("etcd_apart", "tls", "small_disk", "fake_clock", "scale"),
 )
 
 

@@ -179,3 +179,19 @@ def bench(
     clean_up_on_signals()
     plan = Plan(quick, only, calm_minutes or (0.25 if quick else 3), tls)
     sys.exit(not run_benchmark(plan, runs, results, click.echo))
+
+
+@click.command()
+@click.option("--agent", "agents", type=click.Choice(AGENTS[:2]), multiple=True, default=AGENTS[:2])
+@click.option("--only", multiple=True, metavar="PATTERN", help="Such as 'etcd-*'.")
+@runs_option
+@results_option
+def field(agents: tuple[str, ...], only: tuple[str, ...], runs: Path, results: Path) -> None:
+    """Run the failures that break real clusters on both agents, and write one table.
+
+    Like the benchmark, it keeps saved runs and resumes. Exits 1 if ha gives a wrong result.
+    """
+    from lab.field.runner import run_field
+
+    clean_up_on_signals()
+    sys.exit(not run_field(agents, only, runs, results, click.echo))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from lab.cluster import Cluster
+from lab.errors import LabError
 from lab.faults.base import Fault
 from lab.faults.network import Partition
 from lab.host import Host
@@ -50,3 +51,24 @@ class Freeze(Fault):
 
     def heal(self, cluster: Cluster, host: Host) -> None:
         host.container.unpause()
+
+
+@dataclass
+class ClockStep(Fault):
+    """Steps the wall clock of the node's agent and PostgreSQL by `seconds`, with libfaketime."""
+
+    NAME = "clock-step"
+
+    seconds: int = 300
+
+    def inject(self, cluster: Cluster, host: Host) -> None:
+        if not cluster.stand.fake_clock or host.name not in cluster.nodes:
+            raise LabError("Only a database node's faked clock may be stepped: use --fake-clock.")
+        host.put({"clock": f"{self.seconds:+}\n"})
+
+    def holds(self, cluster: Cluster, host: Host) -> bool:
+        faked = float(host.sql("SELECT extract(epoch FROM clock_timestamp())"))
+        return abs(faked - float(host.run("date", "+%s.%N")) - self.seconds) < 5
+
+    def heal(self, cluster: Cluster, host: Host) -> None:
+        host.put({"clock": "+0\n"})

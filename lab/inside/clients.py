@@ -11,16 +11,18 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from http.client import HTTPException
 
 from lab.inside.common import emit, now, settings
 from lab.inside.link import Link
+from lab.inside.rest import call
 
 LOOPBACK = "127.0.0.1"
 OUTSIDE_PERIOD_S = 0.02
 INSIDE_PERIOD_S = 0.5
 PROBE_PERIOD_S = 0.01
 BANK_PERIOD_S = 0.1
-INSIDE_FIRST_ID = 10**9
+FIRST_IDS = {"inside": 10**9, "libpq": 2 * 10**9, "haproxy": 3 * 10**9}
 BANK_TOTAL = 1000
 
 
@@ -37,33 +39,33 @@ class Writer:
     def __init__(self, client: str, first_id: int) -> None:
         self._client = client
         self._ids = itertools.count(first_id)
-        self._in_flight: dict[int, tuple[float, str]] = {}
+        self._in_flight: dict[int, tuple[float, str | None]] = {}
         self._lock = threading.Lock()
         self._reported_at = now()
 
-    def write_to(self, node: str, host: str, period_s: float) -> None:
+    def write_to(self, node: str | None, link: Link, period_s: float) -> None:
         """Each node has a thread, so that one that hangs keeps no write from the others."""
-        link = Link(host)
         for _ in ticks(period_s):
             if not link.open():
                 continue
             with self._lock:
                 write_id = next(self._ids)
                 self._in_flight[write_id] = now(), node
-            taken = link.ask(b"SELECT to_json(lab_write($1))", write_id)
+            xid = link.ask(b"SELECT to_json(lab_write($1))", write_id)
             with self._lock:
-                if taken is None:
+                if xid is None:
                     self._report(write_id, "unknown")
-                elif taken:
-                    self._report(write_id, "warning" if link.warned else "acknowledged")
+                elif xid:
+                    self._report(write_id, "warning" if link.warned else "acknowledged", xid=xid)
                 elif now() > self._reported_at + 2 * period_s:
                     self._report(write_id, "failed")  # a standby's refusal matters in an outage
                 self._in_flight.pop(write_id, None)
 
-    def _report(self, write_id: int, outcome: str) -> None:
+    def _report(self, write_id: int, outcome: str, **more: int) -> None:
         sent, node = self._in_flight.pop(write_id)
         end = self._reported_at = now()
-        emit("write", sent, end=end, client=self._client, id=write_id, node=node, outcome=outcome)
+        fields = {"client": self._client, "id": write_id, "node": node, "outcome": outcome}
+        emit("write", sent, end=end, **fields, **more)
 
     def end(self) -> None:
         self._lock.acquire()  # for good: nothing more may be sent
@@ -72,7 +74,7 @@ class Writer:
 
 
 def probe(node: str) -> None:
-    link, last = Link(LOOPBACK, "-c synchronous_commit=local"), ""
+    link, last = Link(LOOPBACK, options="-c synchronous_commit=local"), ""
     for _ in ticks(PROBE_PERIOD_S):
         opened = link.open()
         sent, taken = now(), link.ask(b"SELECT to_json(lab_probe($1))", node)
@@ -107,13 +109,33 @@ def audit(node: str) -> None:
                 emit("read", sent, end=now(), node=node, client="outside", value=counter)
 
 
+def check_health(node: str) -> None:
+    """Asks for `/primary` as a load balancer does, and then whether PostgreSQL agrees."""
+    link, last = Link(node), None
+    for _ in ticks(PROBE_PERIOD_S):
+        sent = now()
+        try:
+            status = call(node, "GET", "/primary", timeout_s=2)[0]
+        except (OSError, HTTPException):
+            status = 0
+        standby = link.ask(b"SELECT to_json(pg_is_in_recovery())") if link.open() else None
+        if (status, standby) != last:
+            emit("health", sent, end=now(), node=node, status=status, in_recovery=standby)
+        last = status, standby
+
+
 def main(seconds: str, workload: str, node: str = "") -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    writer = Writer(workload, INSIDE_FIRST_ID if workload == "inside" else 1)
+    writer = Writer(workload, FIRST_IDS.get(workload, 1))
     nodes = settings()["nodes"]
+    any_primary = Link(",".join(nodes), target_session_attrs="read-write", keepalives_idle=2)
+    proxied = Link("proxy", keepalives=0, tcp_user_timeout=0)  # HAProxy alone must move it
     jobs: dict[str, list[tuple[Callable[..., None], tuple[object, ...]]]] = {
-        "outside": [(writer.write_to, (name, name, OUTSIDE_PERIOD_S)) for name in nodes],
-        "inside": [(writer.write_to, (node, LOOPBACK, INSIDE_PERIOD_S))],
+        "outside": [(writer.write_to, (name, Link(name), OUTSIDE_PERIOD_S)) for name in nodes],
+        "inside": [(writer.write_to, (node, Link(LOOPBACK), INSIDE_PERIOD_S))],
+        "libpq": [(writer.write_to, (None, any_primary, OUTSIDE_PERIOD_S))],
+        "haproxy": [(writer.write_to, (None, proxied, OUTSIDE_PERIOD_S))],
+        "health": [(check_health, (name,)) for name in nodes],
         "probe": [(probe, (node,))],
         "bank": [(job, (name,)) for name in nodes for job in (transfer, audit)],
     }

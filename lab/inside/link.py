@@ -8,21 +8,20 @@ import psycopg
 
 from lab.inside.common import settings
 
+_PATIENCE: dict[str, Any] = {
+    "connect_timeout": 2,
+    "keepalives_idle": 1,
+    "keepalives_interval": 1,
+    "tcp_user_timeout": 4000,
+}
+
 
 class Link:
-    def __init__(self, host: str, options: str = "", patience_s: int = 4) -> None:
+    def __init__(self, host: str, **libpq: str | int) -> None:
         self.warned = False  # the last commit's wait for a standby was cancelled
         self._connection: psycopg.Connection[tuple[Any, ...]] | None = None
-        self._conninfo = psycopg.conninfo.make_conninfo(
-            host=host,
-            user="postgres",
-            password=settings()["password"],
-            options=options,
-            connect_timeout=2,
-            keepalives_idle=1,
-            keepalives_interval=1,
-            tcp_user_timeout=patience_s * 1000,
-        )
+        login = {"host": host, "user": "postgres", "password": settings()["password"]}
+        self._conninfo = psycopg.conninfo.make_conninfo("", **(login | _PATIENCE | libpq))
 
     def open(self) -> bool:
         if self._connection is None or self._connection.closed:

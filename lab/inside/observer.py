@@ -110,7 +110,7 @@ class Observer:
                 time.sleep(self.pause)
 
     def follow_role(self, node: str) -> None:
-        link, last = Link(node, patience_s=1), None
+        link, last = Link(node, tcp_user_timeout=1000), None
         while True:
             row = link.ask(_ROLE) if link.open() else None
             role, timeline, position = row or ("down", None, None)

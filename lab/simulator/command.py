@@ -5,8 +5,6 @@ import time
 
 import click
 
-from lab.simulator import schedule
-
 
 @click.command()
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="The first seed.")
@@ -24,6 +22,8 @@ def simulate(
     seed: int, count: int | None, minutes: float | None, nodes: int | None, story: bool
 ) -> None:
     """Run the agent's decisions through seeded faults, with no Docker."""
+    from lab.simulator import schedule
+
     if count is None and minutes is None:
         count = 1 if story else 1000
     began, totals = time.monotonic(), schedule.Totals()
