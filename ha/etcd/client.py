@@ -134,6 +134,8 @@ class EtcdClient:
         except EtcdRefused as refusal:
             if hedge.copies_in_doubt:
                 raise EtcdError(f"{refusal}, but another copy may have been applied") from refusal
+            if "space exceeded" in str(refusal):  # etcd applies the write that crosses its quota
+                raise EtcdError(f"{refusal}, though this write may have been applied") from refusal
             raise
 
     async def grant(self, ttl: int, timeout: float) -> int:
@@ -249,15 +251,33 @@ class EtcdClient:
     async def _health(self, member: Member, timeout: float) -> EndpointHealth:
         try:
             async with asyncio.timeout(timeout):
-                await self._gateway.call(member, "maintenance/status", {})
-                sent = now()  # time a second request, which need not connect or log in
-                status = await self._gateway.call(member, "maintenance/status", {})
-            with expecting_etcd():
-                return _endpoint_health(member.url, status, now() - sent)
+                try:
+                    return await self._status(member)
+                except EtcdRefused as refusal:
+                    if "permission denied" not in str(refusal):
+                        raise
+                    return await self._alarms(member)
         except TimeoutError:
             return EndpointHealth(member.url, False, error=f"no answer in {timeout:.3g} s")
         except EtcdError as error:
             return EndpointHealth(member.url, isinstance(error, EtcdRefused), error=str(error))
+
+    async def _status(self, member: Member) -> EndpointHealth:
+        await self._gateway.call(member, "maintenance/status", {})
+        sent = now()  # time a second request, which need not connect or log in
+        status = await self._gateway.call(member, "maintenance/status", {})
+        with expecting_etcd():
+            return _endpoint_health(member.url, status, now() - sent)
+
+    async def _alarms(self, member: Member) -> EndpointHealth:
+        """Many releases of 3.6 tell only root their status. This answer needs a quorum."""
+        sent = now()
+        reply = await self._gateway.call(member, "maintenance/alarm", {"action": "GET"})
+        with expecting_etcd():
+            alarms = tuple(sorted({str(item["alarm"]) for item in reply.get("alarms", ())}))
+        return EndpointHealth(
+            member.url, reachable=True, has_leader=True, alarms=alarms, latency=now() - sent
+        )
 
 
 def _key(key: str) -> str:

@@ -12,7 +12,7 @@ class EtcdUnreachable(EtcdError):
 
 
 class EtcdRefused(EtcdError):
-    """etcd gave a definite no: a wrong password, a missing permission, a full database."""
+    """etcd gave a definite no: a wrong password, a missing permission, an oversized request."""
 
 
 class LeaseGone(EtcdRefused):

@@ -20,10 +20,11 @@ REPLY_LIMIT_BYTES = 16 * 2**20
 _IDLE_CONNECTION_S = 60
 _LOGIN_PATIENCE_S = 0.5  # a login that has taken longer may have gone to a dead member
 _LOGIN_TIMEOUT_S = 10.0
+_DOUBT_TOKEN_AFTER_S = 2.0
 # gRPC's InvalidArgument, NotFound, PermissionDenied, ResourceExhausted, FailedPrecondition and
-# OutOfRange. Two messages with those codes speak of one member only, so another may accept.
+# OutOfRange. Some messages with those codes speak of one member only, so another may accept.
 _REFUSAL_CODES = (3, 5, 7, 8, 9, 11)
-_MEMBER_TROUBLE = ("too many requests", "not supported for learner")
+_MEMBER_TROUBLE = ("too many requests", "not supported for learner", "not capable")
 _STALE_TOKEN = ("invalid auth token", "revision of auth store is old", "user name is empty")
 
 
@@ -31,6 +32,7 @@ _STALE_TOKEN = ("invalid auth token", "revision of auth store is old", "user nam
 class Member:
     url: str
     raft_term: int = 0  # as of its last reply
+    token_doubted: float = float("-inf")
 
 
 class Gateway:
@@ -61,11 +63,16 @@ class Gateway:
         if self._login and self._token is None:
             await self._log_in(member, self._login)
         token = self._token
+        doubt = asyncio.get_running_loop().call_later(
+            _DOUBT_TOKEN_AFTER_S, self._doubt_token, member, token
+        )
         try:
             return await self._exchange(member, path, body, token)
         except EtcdError as error:
             if not self._login or not _mentions(str(error), _STALE_TOKEN):
                 raise
+        finally:
+            doubt.cancel()
         if self._token == token:
             await self._log_in(member, self._login)
         return await self._exchange(member, path, body, self._token)
@@ -77,17 +84,30 @@ class Gateway:
             async for line in response.content:
                 yield _decode(member, response.status, line)
 
+    def _doubt_token(self, member: Member, token: str | None) -> None:
+        """A simple token names a Raft index, and a member waits in silence until it gets there.
+
+        One that was restored from a snapshot, or built anew, may never.
+        """
+        rested = now() > member.token_doubted + _LOGIN_TIMEOUT_S
+        if self._login and token and token == self._token and rested:
+            member.token_doubted = now()
+            self._start_login(member, self._login)
+
     async def _log_in(self, member: Member, login: Login) -> None:
         # Checking a password costs etcd about 100 ms of CPU, even if the caller has left, and
         # enough retries would keep it from ever answering one. So requests share a login, it runs
         # to its end, and each further one waits longer.
         if now() - self._login_started >= _LOGIN_PATIENCE_S * len(self._logins) ** 2:
-            self._login_started = now()
-            started = asyncio.create_task(self._fetch_token(member, login))
-            self._logins.add(started)
-            started.add_done_callback(self._forget_login)
+            self._start_login(member, login)
         done, _ = await asyncio.wait(self._logins, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
+
+    def _start_login(self, member: Member, login: Login) -> None:
+        self._login_started = now()
+        started = asyncio.create_task(self._fetch_token(member, login))
+        self._logins.add(started)
+        started.add_done_callback(self._forget_login)
 
     def _forget_login(self, login: asyncio.Task[None]) -> None:
         self._logins.discard(login)

@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 import time
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -73,6 +74,11 @@ async def web_server(handler):
         yield f"http://127.0.0.1:{port}"
     finally:
         await runner.cleanup()
+
+
+def failure(status, code, text):
+    """As etcd 3.6 words it, with no `error` field."""
+    return web.json_response({"code": code, "message": f"etcdserver: {text}"}, status=status)
 
 
 def slow_writes(member, delay_s, paths):
@@ -243,15 +249,36 @@ async def test_a_huge_reply_is_cut_off():
         assert "larger than" in health.error
 
 
-async def test_a_full_database_refuses_writes_and_shows_its_alarm(tmp_path):
+async def test_a_full_database_fails_writes_and_shows_its_alarm(tmp_path):
     with EtcdCluster(tmp_path) as etcd:
         (member,) = etcd.members
         alarm = {"action": "ACTIVATE", "alarm": "NOSPACE"}
         member.post("maintenance/alarm", alarm | {"memberID": member.status()["leader"]})
         async with EtcdClient(etcd.config) as client:
-            with pytest.raises(EtcdRefused, match="space exceeded"):
+            with pytest.raises(EtcdError, match=r"space exceeded.*may have been applied") as caught:
                 await put(client, "/k")
+            assert not isinstance(caught.value, EtcdRefused)
             assert (await client.health(PATIENCE_S))[0].alarms == ("NOSPACE",)
+
+        async def status_for_root_only(request):
+            path = request.path.removeprefix("/v3/")
+            if path == "maintenance/status":
+                return failure(403, 7, "permission denied")
+            reply = await asyncio.to_thread(member.post, path, await request.json())
+            return web.json_response({"header": {}} | reply)  # 3.4 gives its alarms none
+
+        async with web_server(status_for_root_only) as url, EtcdClient(EtcdConfig((url,))) as c:
+            (health,) = await c.health(PATIENCE_S)
+            assert (health.error, health.has_leader, health.alarms) == (None, True, ("NOSPACE",))
+
+
+@pytest.mark.parametrize(("code", "text"), [(9, "not capable"), (8, "too many requests")])
+async def test_the_trouble_of_one_member_is_no_refusal(single, code, text):
+    async def handler(_):
+        return failure(400, code, text)
+
+    async with web_server(handler) as url, EtcdClient(EtcdConfig((url, *single.config.urls))) as c:
+        assert (await c.read("/", PATIENCE_S)).cluster_id
 
 
 async def test_tls_with_client_certificates_and_a_password(tmp_path):
@@ -292,6 +319,22 @@ async def test_an_expired_token_is_replaced(tmp_path):
             async with watching(watcher, "/") as wake_up:
                 await put(reader, "/k")
                 await wake_up()
+
+
+async def test_a_token_from_before_etcd_was_rebuilt_is_replaced(tmp_path):
+    with EtcdCluster(tmp_path, flags=[CHEAP_LOGIN]) as etcd:
+        (member,) = etcd.members
+        async with EtcdClient(replace(etcd.config, login=ROOT)) as client:
+            for _ in range(30):  # takes the Raft index in the token past the rebuilt cluster's
+                await put(client, "/k")
+            etcd.enable_auth(ROOT)
+            await put(client, "/k")
+            member.kill()
+            shutil.rmtree(tmp_path / member.name)
+            member.start()
+            member.wait_until_ready()
+            etcd.enable_auth(ROOT)
+            assert (await client.read("/", PATIENCE_S)).values == ()
 
 
 def test_an_unusable_certificate_is_named(tmp_path):
