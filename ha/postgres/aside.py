@@ -4,6 +4,7 @@ import errno
 import logging
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from ha.config.model import PostgresConfig
@@ -25,12 +26,28 @@ log = logging.getLogger(__name__)
 KEPT = 2
 # Unfinished copies are counted apart, so that failing clones cannot push real data out.
 _PARTIAL = ".partial"
+_ABSENT = "ha-no-such-file"
 _NAME = re.compile(r"[0-9]{6}-.*")
 
 
 def reserve_bytes(path: Path) -> int:
     """The free space that nothing kept for the record may take from the database."""
     return min(shutil.disk_usage(path).total // 10, 5 << 30)
+
+
+def floor_bytes(path: Path) -> int:
+    """The free space that a clone or a saved fork leaves to whatever else uses the disk."""
+    return reserve_bytes(path) // 10
+
+
+def nearest(path: Path) -> Path:
+    """The path or its closest parent that exists, and so the disk that it would be on."""
+    return next(found for found in (path, *path.parents) if found.exists())
+
+
+def size_of(roots: Iterable[Path]) -> int:
+    """The bytes that these trees take up."""
+    return sum(path.lstat().st_blocks * 512 for root in roots for path in walk(root))
 
 
 def linked_directories(data_dir: Path) -> list[Path]:
@@ -45,6 +62,12 @@ def moved_aside(pg: PostgresConfig) -> list[Path]:
     return sorted(found, key=lambda path: path.suffix != _PARTIAL)
 
 
+def superseded(pg: PostgresConfig) -> list[Path]:
+    """All but the newest real directory, which is this node's only data until a clone ends."""
+    found = moved_aside(pg)
+    return found[:-1] if found and found[-1].suffix != _PARTIAL else found
+
+
 def move_aside(pg: PostgresConfig, reason: str) -> Path:
     """Leaves the data directory empty and returns where its contents are now.
 
@@ -57,6 +80,7 @@ def move_aside(pg: PostgresConfig, reason: str) -> Path:
         partial = before is not None and before.step in ("bootstrap", "clone")
         name = (before and before.destination) or _next_name(pg, reason, partial)
         home = state_dir(pg) / "aside" / name
+        partial = home.suffix == _PARTIAL  # also when this completes an interrupted move
         make_directory(home.parent)
         unlinked = before.outside if before else ()
         moves = _plan(pg, home, unlinked)
@@ -108,16 +132,30 @@ def _plan(
 
 
 def _require_room(sources: list[Path], destination: Path) -> None:
-    nearest = next(path for path in destination.parents if path.exists())
-    if not sources or sources[0].parent.stat().st_dev == nearest.stat().st_dev:
+    disk = nearest(destination)
+    if not sources or not _crosses_mounts(sources[0].parent, disk):
         return
     needed = sum(path.lstat().st_size for source in sources for path in walk(source))
-    if shutil.disk_usage(nearest).free < needed + reserve_bytes(nearest):
+    # An interrupted copy is overwritten.
+    begun = size_of(path for source in sources if (path := destination / source.name).exists())
+    if shutil.disk_usage(disk).free + begun < needed + reserve_bytes(disk):
         raise PostgresError(
             f"cannot move {sources[0].parent} aside: it is a file system of its own, and "
-            f"{nearest} has no room for a copy of {needed >> 20} MB. Empty it by hand, or use "
+            f"{disk} has no room for a copy of {needed >> 20} MB. Empty it by hand, or use "
             "a subdirectory of the mount point"
         )
+
+
+def _crosses_mounts(source: Path, target: Path) -> bool:
+    """A bind mount shares its device number, yet no rename leaves it.
+
+    The kernel says so before it looks for the file.
+    """
+    try:
+        (source / _ABSENT).rename(target / _ABSENT)
+    except OSError as error:
+        return error.errno == errno.EXDEV or source.stat().st_dev != target.stat().st_dev
+    return False
 
 
 def _move(sources: list[Path], destination: Path) -> None:
@@ -148,6 +186,15 @@ def _point(link: Path, target: Path) -> None:
     link.unlink(missing_ok=True)
     link.symlink_to(target)
     sync(link.parent)
+
+
+def is_short(path: Path, needed_bytes: int = 0) -> bool:
+    return shutil.disk_usage(path).free < reserve_bytes(path) + needed_bytes
+
+
+def parts_of(home: Path) -> list[Path]:
+    """The data directory and its parts on other disks."""
+    return [part for part in entries(home) if part.exists()]
 
 
 def discard(home: Path) -> None:

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import shutil
 from pathlib import Path
 
 from ha.config.model import Config, Method, PostgresConfig
+from ha.postgres.aside import discard, floor_bytes, is_short, nearest, parts_of, superseded
 from ha.postgres.conninfo import connect, program_login, write_pgpass
 from ha.postgres.datadir import (
     Kind,
@@ -17,11 +19,18 @@ from ha.postgres.datadir import (
     wal_directories,
 )
 from ha.postgres.files import remove_file
-from ha.postgres.programs import BULK_TIMEOUT_S, PostgresError, finish, program, run
+from ha.postgres.programs import BULK_TIMEOUT_S, PostgresError, finish, program, reporting, run
+from ha.postgres.statedir import read_json, state_dir, write_json
 
 log = logging.getLogger(__name__)
 
 _QUERY_TIMEOUT_S = 3.0
+_DISK_POLL_S = 0.2
+_NO_ROOM = "no-room.json"
+
+
+class NoRoom(PostgresError):
+    """A clone did not fit, and none is tried until there is more room than it had."""
 
 
 async def clone(config: Config, conn_url: str | None) -> None:
@@ -34,6 +43,7 @@ async def clone(config: Config, conn_url: str | None) -> None:
     methods = [m for m in pg.clone_methods if conn_url or (m.command and m.no_leader)]
     if not methods:
         raise PostgresError("cannot clone: there is no member to copy, and no no_leader method")
+    await finish(_require_more_room, pg)
     failures = []
     for method in methods:
         contents = await asyncio.to_thread(inspect, pg)
@@ -45,6 +55,8 @@ async def clone(config: Config, conn_url: str | None) -> None:
             empty = True
         try:
             await _attempt(config, method, conn_url, empty)
+        except NoRoom:
+            raise
         except PostgresError as error:
             log.warning("cloning with %s failed: %s", method.name, error)
             failures.append(f"{method.name}: {error}")
@@ -60,13 +72,78 @@ async def _attempt(config: Config, method: Method, conn_url: str | None, empty: 
     if conn_url:
         outside += await _tablespaces(pg, conn_url, method)
     await finish(begin_filling, pg, "clone" if empty else "restore", outside)
+    places = [pg.data_dir, *outside]
     try:
-        await run(command, timeout_s=BULK_TIMEOUT_S, env=env)
+        await _copy(pg, command, env, places)
         await finish(_make_standby, pg)
     except PostgresError:
+        full = await asyncio.to_thread(_full, places)
         if empty:
             await finish(abandon_filling, pg)
+        if full:
+            await finish(_note_no_room, pg, full)
         raise
+
+
+async def _copy(
+    pg: PostgresConfig, command: list[str], env: dict[str, str], places: list[Path]
+) -> None:
+    """No method says beforehand how much it will write, so the disks are watched."""
+    copying = asyncio.create_task(run(command, timeout_s=BULK_TIMEOUT_S, env=env))
+    try:
+        while not (await asyncio.wait([copying], timeout=_DISK_POLL_S))[0]:
+            await finish(_give_way, pg)
+            if full := await asyncio.to_thread(_full, places):
+                raise PostgresError(f"the disk of {full[0]} is full")
+        copying.result()
+    finally:
+        copying.cancel()
+        await asyncio.gather(copying, return_exceptions=True)
+
+
+def _give_way(pg: PostgresConfig) -> None:
+    with reporting("make room for the clone"):
+        for home in superseded(pg):
+            if any(map(is_short, parts_of(home))):
+                discard(home)
+
+
+def _room(place: Path) -> int:
+    with reporting(f"measure the free space for {place}"):
+        disk = nearest(place)
+        return shutil.disk_usage(disk).free - floor_bytes(disk)
+
+
+def _full(places: list[Path]) -> list[Path]:
+    return [place for place in places if _room(place) < 0]
+
+
+def _note_no_room(pg: PostgresConfig, full: list[Path]) -> None:
+    # With a margin, so that the comings and goings of small files start no new attempt.
+    wanted = {str(place): max(_room(place), 0) + floor_bytes(nearest(place)) for place in full}
+    if write_json(state_dir(pg) / _NO_ROOM, {"wanted": wanted}):
+        _require_more_room(pg)
+
+
+def _require_more_room(pg: PostgresConfig) -> None:
+    """Or else every retry would fill the disk again, and load the source for nothing."""
+    note = state_dir(pg) / _NO_ROOM
+    wanted = (read_json(note) or {}).get("wanted", {})
+    with reporting("make room for the clone"):
+        for name, room in wanted.items():
+            place = Path(name)
+            device = nearest(place).stat().st_dev
+            # A quick copy may have filled the disk before these could give way.
+            for home in superseded(pg):
+                if _room(place) < room and device in {p.stat().st_dev for p in parts_of(home)}:
+                    discard(home)
+            if _room(place) < room:
+                raise NoRoom(
+                    f"cannot clone: the last copy did not fit in {place}. Enlarge that disk or "
+                    f"free space on it; earlier data may be in {note.with_name('aside')}. "
+                    f"To try again as it is, delete {note}"
+                )
+        remove_file(note)
 
 
 def _command(
@@ -84,6 +161,7 @@ def _command(
     # Streaming uses a temporary slot, so the source keeps the WAL however long the copy takes.
     # The user's options may change the checkpoint, but not the options that come after them.
     fixed = ["--format=plain", "--wal-method=stream", "--no-password", "--no-sync"]
+    fixed.append("--no-clean")  # so that a full disk still shows after the failure
     places = [f"--pgdata={pg.data_dir}", f"--dbname={source}"]
     return [
         program(pg, "pg_basebackup"),
@@ -110,11 +188,16 @@ async def _tablespaces(pg: PostgresConfig, conn_url: str, method: Method) -> lis
         log.debug("cannot list the source's tablespaces: %s", error)
         return []
     split = (option.split("=", 2) for option in method.options)
-    mapped = {parts[1]: parts[-1] for parts in split if parts[0] == "--tablespace-mapping"}
-    return [Path(mapped.get(place, place)) for place in locations if place.startswith("/")]
+    mapped = {Path(parts[1]): parts[-1] for parts in split if parts[0] == "--tablespace-mapping"}
+    return [Path(mapped.get(Path(place), place)) for place in locations if place.startswith("/")]
 
 
 def _make_standby(pg: PostgresConfig) -> None:
     remove_file(pg.data_dir / "postmaster.pid")
     set_signal(pg, "standby.signal")
+    # The top directory's mode decides on group access, and a copy leaves that mode as it was.
+    inner = pg.data_dir / "global"
+    if inner.exists() and inner.stat().st_mode & 0o777 == 0o750:
+        with reporting(f"allow group access to {pg.data_dir}"):
+            pg.data_dir.chmod(pg.data_dir.stat().st_mode | 0o050)
     finish_filling(pg)

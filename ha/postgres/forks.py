@@ -2,14 +2,13 @@
 
 import json
 import logging
-import os
 import shutil
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
 from ha.config.model import PostgresConfig
-from ha.postgres.aside import discard, moved_aside, reserve_bytes
+from ha.postgres.aside import discard, floor_bytes, is_short, moved_aside, parts_of, size_of
 from ha.postgres.files import delete, entries, make_directory, sync, sync_trees
 from ha.postgres.lsn import Span, format_lsn, parse_lsn, segment_name
 from ha.postgres.programs import PostgresError, reporting
@@ -20,7 +19,9 @@ log = logging.getLogger(__name__)
 
 KEPT = 5
 _MANIFEST = "manifest.json"
+_DRAFT = "draft"
 _VERSION = 1
+_CHUNK_BYTES = 16 << 20  # a segment may have 1 GB
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,23 +141,50 @@ def _ends_in_local_wal(fork: Fork, wal: LocalWal, past: list[Span]) -> bool:
     copy = fork.path / segment_name(fork.spans[-1].timeline, start, size)
     if not copy.exists() or fork.end_lsn > past[-1].end:
         return False
-    return copy.read_bytes()[: fork.end_lsn - start] == wal.read(past, start, fork.end_lsn)
+    with copy.open("rb") as file:
+        chunks = _chunks(start, fork.end_lsn)
+        return all(file.read(end - begin) == wal.read(past, begin, end) for begin, end in chunks)
+
+
+def _chunks(begin: int, end: int) -> list[tuple[int, int]]:
+    return [(at, min(at + _CHUNK_BYTES, end)) for at in range(begin, end, _CHUNK_BYTES)]
+
+
+def _require_room(pg: PostgresConfig, directory: Path, needed: int) -> None:
+    """Deletes nothing for a fork that would not fit anyway."""
+
+    def fits(freed: int = 0) -> bool:
+        return shutil.disk_usage(directory).free + freed >= needed + floor_bytes(directory)
+
+    kept = [*(part for home in moved_aside(pg) for part in parts_of(home)), *_directories(pg)]
+    here = (path for path in kept if path.stat().st_dev == directory.stat().st_dev)
+    if fits() or fits(size_of(here)):
+        make_room(pg, needed)
+    if not fits():
+        raise PostgresError(
+            f"{directory} has no room for {needed >> 20} MB of forked WAL, so the rewind does "
+            "not begin. Free some space, or give the fork up with `ha reinit`"
+        )
 
 
 def _write(fork: Fork, wal: LocalWal, past: list[Span]) -> None:
     size = fork.segment_bytes
-    draft = fork.path.with_name("draft")
+    draft = fork.path.with_name(_DRAFT)
     delete(draft)
+    make_directory(draft.parent)
+    needed = sum(span.end - span.begin + span.begin % size for span in fork.spans)
+    _require_room(wal.pg, draft.parent, needed)
     make_directory(draft)
-    make_room(wal.pg, fork.bytes + size)
     try:
         for span in fork.spans:
             for start in _segment_starts(span, size):
                 # From the segment's start, so that it can be replayed on a backup. What lies
                 # past the end is recycled WAL, and becomes a hole.
                 copy = draft / segment_name(span.timeline, start, size)
-                copy.write_bytes(wal.read(past, start, min(start + size, span.end)) or b"")
-                os.truncate(copy, size)
+                with copy.open("wb") as file:
+                    for begin, end in _chunks(start, min(start + size, span.end)):
+                        file.write(wal.read(past, begin, end) or b"")
+                    file.truncate(size)
         for history in wal.directory.glob("*.history"):
             shutil.copy(history, draft)
         (draft / _MANIFEST).write_text(json.dumps(fork.manifest(), indent=2) + "\n")
@@ -174,20 +202,20 @@ def make_room(pg: PostgresConfig, needed_bytes: int = 0) -> list[Path]:
     Directories moved aside go first, then forks, each oldest first. With enough space this
     costs a few system calls, so it can be called on every cycle while PostgreSQL runs.
     """
-
-    def short(path: Path) -> bool:
-        return shutil.disk_usage(path).free < reserve_bytes(path) + needed_bytes
-
     deleted = []
     with reporting("make room on the disk"):
+        draft = state_dir(pg) / "forks" / _DRAFT  # left by an agent that was killed
+        if draft.exists() and is_short(draft, needed_bytes):
+            delete(draft)
+            deleted.append(draft)
         work = unfinished(pg)
         for home in moved_aside(pg):
             moving = work is not None and work.destination == home.name
-            if not moving and any(short(part) for part in entries(home) if part.exists()):
+            if not moving and any(is_short(part, needed_bytes) for part in parts_of(home)):
                 discard(home)
                 deleted.append(home)
         for path in _directories(pg):
-            if short(path):
+            if is_short(path, needed_bytes):
                 log.warning("deleting the saved fork %s: the disk is nearly full", path)
                 delete(path)
                 deleted.append(path)

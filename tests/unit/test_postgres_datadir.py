@@ -97,43 +97,157 @@ def test_an_interrupted_move_is_completed_in_the_same_place(pg):
     assert sorted(path.name for path in move_aside(pg, "second").iterdir()) == ["a", "b"]
 
 
-MOUNTED = """
-import subprocess, sys
+PRELUDE = """
+import asyncio, shutil, subprocess, sys
 from pathlib import Path
+from types import SimpleNamespace
 import pytest
+from ha.config.model import Method
+from ha.postgres.aside import moved_aside
+from ha.postgres.clone import NoRoom, clone
 from ha.postgres.datadir import Kind, inspect, move_aside
-from ha.postgres.forks import make_room
+from ha.postgres.forks import make_room, save_fork, saved_forks
+from ha.postgres.lsn import Span
 from ha.postgres.programs import PostgresError
-from tests.support.postgres import node_config
+from tests.support.postgres import node_config, script
 
-root = Path(sys.argv[1])
+outside = Path(sys.argv[1])
+root = outside / "disk"
 pg = node_config(root).postgres
-for directory, size in ((root, "1m"), (pg.data_dir, "2m")):
+
+def mount(directory, *options):
     directory.mkdir(parents=True, exist_ok=True)
-    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "none", directory], check=True)
-(pg.data_dir / "base").mkdir()
-(pg.data_dir / "base/table").write_bytes(bytes(1_000_000))
+    subprocess.run(["mount", *options, directory], check=True)
+
+def fill(path, size):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(bytes(size))
+
+mount(root, "-t", "tmpfs", "-o", "size=1m", "none")
+"""
+
+MOUNTED = """
+mount(pg.data_dir, "-t", "tmpfs", "-o", "size=2m", "none")
+fill(pg.data_dir / "base/table", 1_000_000)
 with pytest.raises(PostgresError, match="no room"):
     move_aside(pg, "diverged")
 assert inspect(pg).kind is Kind.FOREIGN
 
-(pg.data_dir / "base/table").write_bytes(bytes(500_000))
+fill(pg.data_dir / "base/table", 500_000)
 moved = move_aside(pg, "diverged")
 assert (moved / "base/table").stat().st_size == 500_000
 assert inspect(pg).kind is Kind.EMPTY
 
 fork = root / "a/data.ha/forks/000001-timeline-1"
 fork.mkdir(parents=True)
+fill(fork.with_name("draft") / "segment", 1)
 assert make_room(pg) == []
-(root / "growth").write_bytes(bytes(420_000))
-assert make_room(pg) == [moved.parent]
+fill(root / "growth", 420_000)
+assert make_room(pg) == [fork.with_name("draft"), moved.parent]
 assert make_room(pg, needed_bytes=1 << 20) == [fork]
 """
 
+BOUND = """
+fill(root / "volume/base/table", 600_000)
+mount(pg.data_dir, "--bind", root / "volume")
+with pytest.raises(PostgresError, match="no room"):
+    move_aside(pg, "diverged")
+assert inspect(pg).kind is Kind.FOREIGN
+"""
 
-def test_a_mount_point_is_copied_if_there_is_room_and_gives_way_to_the_database(tmp_path):
+HALF_COPIED = """
+from ha.postgres.statedir import mark
+mount(pg.data_dir, "-t", "tmpfs", "-o", "size=2m", "none")
+fill(pg.data_dir / "base/table", 600_000)
+mark(pg, "move", (), "000001-diverged")
+fill(root / "a/data.ha/aside/000001-diverged/data/base/table", 500_000)
+assert (move_aside(pg, "diverged") / "base/table").stat().st_size == 600_000
+"""
+
+CLONE = """
+for size in (100_000, 500_000):
+    fill(pg.data_dir / "table", size)
+    newest = move_aside(pg, "diverged").parent
+copy = script(
+    outside / "copy",
+    f"echo >>{outside}/runs; cd {pg.data_dir}; mkdir global; touch global/pg_control; "
+    "head -c 600000 /dev/zero >table || eval $1",
+)
+config = node_config(root, clone_methods=(Method("copy", (copy, sys.argv[2]), no_leader=True),))
+for _ in range(4):
+    with pytest.raises(PostgresError) as caught:
+        asyncio.run(asyncio.wait_for(clone(config, None), 10))
+    assert inspect(pg).kind is Kind.EMPTY
+assert caught.type is NoRoom and f"did not fit in {pg.data_dir}" in str(caught.value)
+assert len((outside / "runs").read_text()) <= 2  # a second has the room of the older directory
+assert moved_aside(pg) == [newest]
+
+shutil.rmtree(newest)
+asyncio.run(clone(config, None))
+assert (pg.data_dir / "table").stat().st_size == 600_000
+"""
+
+FORK = """
+fill(pg.data_dir / "table", 500_000)
+kept = move_aside(pg, "diverged").parent
+written = []
+wal = SimpleNamespace(
+    pg=pg,
+    control=SimpleNamespace(system_id="1", segment_bytes=1 << 17),
+    directory=outside,
+    holder=lambda past, start: start >= past[-1].end - present,
+    read=lambda past, begin, end: written.append(begin) or bytes(end - begin),
+)
+past = [Span(1, 0, 1 << 30)]
+
+present = 1 << 20
+with pytest.raises(PostgresError, match="no room for 1 MB of forked WAL"):
+    save_fork(wal, past, 0)
+assert (written, moved_aside(pg)) == ([], [kept])
+
+present = 1 << 17  # the rest of the gigabyte was recycled, and needs no room
+small = save_fork(wal, past, 0)
+assert (saved_forks(pg), moved_aside(pg)) == ([small], [kept])
+
+present = 5 << 17
+assert [small, save_fork(wal, past, 8)] == saved_forks(pg)
+assert moved_aside(pg) == []
+"""
+
+
+@pytest.fixture
+def on_a_small_disk(tmp_path):
     private_mounts = ["unshare", "--map-root-user", "--mount"]
     if subprocess.run([*private_mounts, "true"], check=False).returncode:
         pytest.skip("needs a mount namespace of its own")
-    command = [*private_mounts, sys.executable, "-c", MOUNTED, tmp_path]
-    subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
+
+    def run(code, *arguments):
+        command = [*private_mounts, sys.executable, "-c", PRELUDE + code, tmp_path, *arguments]
+        subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
+
+    return run
+
+
+def test_a_mount_point_is_copied_if_there_is_room_and_gives_way_to_the_database(on_a_small_disk):
+    on_a_small_disk(MOUNTED)
+
+
+def test_a_bind_mount_needs_room_for_its_copy_too(on_a_small_disk):
+    on_a_small_disk(BOUND)
+
+
+def test_an_interrupted_copy_needs_room_only_for_the_rest(on_a_small_disk):
+    on_a_small_disk(HALF_COPIED)
+
+
+@pytest.mark.parametrize(
+    "when_full",
+    ["false", "until false; do cat /dev/zero >>table; sleep 0.05; done"],
+    ids=["fails", "persists"],
+)
+def test_a_clone_that_does_not_fit_waits_for_more_room(on_a_small_disk, when_full):
+    on_a_small_disk(CLONE, when_full)
+
+
+def test_a_fork_is_saved_only_where_it_fits_and_deletes_nothing_in_vain(on_a_small_disk):
+    on_a_small_disk(FORK)
