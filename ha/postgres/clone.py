@@ -179,7 +179,10 @@ async def _tablespaces(pg: PostgresConfig, conn_url: str, method: Method) -> lis
     say which directories are in the next attempt's way.
     """
     try:
-        async with connect(pg, pg.rewind, conn_url, timeout_s=_QUERY_TIMEOUT_S) as connection:
+        # Without an encoding, a SQL_ASCII database gives bytes.
+        async with connect(
+            pg, pg.rewind, conn_url, timeout_s=_QUERY_TIMEOUT_S, client_encoding="UTF8"
+        ) as connection:
             cursor = await connection.execute(
                 "SELECT pg_tablespace_location(oid) FROM pg_tablespace"
             )

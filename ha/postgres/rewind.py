@@ -37,16 +37,22 @@ log = logging.getLogger(__name__)
 _CHECKPOINT_TIMEOUT_S = 600.0
 _CHECKPOINT_POLL_S = 0.1
 _FLUSH_TIMEOUT_S = 2.0
+_ASK_TIMEOUT_S = 30.0
+_NO_CHECKSUMS = re.compile(r"^Data page checksum version: +0$", re.MULTILINE)
 _HOPELESS = re.compile(
     r"could not find previous WAL record|could not read WAL record|could not restore file|"
     r"could not find common ancestor|needs to use either data checksums|"
-    r"could not locate (a valid|required) checkpoint|WAL ends before"
+    r"could not locate (a valid|required) checkpoint|WAL ends before|"
+    r"could not find redo location|references to invalid pages|invalid page in block|"
+    r"record type is not recognized|full_page_writes\S? must be enabled"
 )
 # Of the files at the top of a data directory, these describe the data. The rest are the node's.
 _NOT_OURS = re.compile(
     rf"PG_VERSION|backup_(label|manifest).*|tablespace_map.*|postmaster\.pid|\w+\.signal|{SPARE}"
 )
 _OWN_FILE_BYTES = 1 << 20
+# pg_rewind follows no link but pg_wal and the tablespaces, so the fork would live on behind one.
+_DATA = ("base", "global", "pg_commit_ts", "pg_multixact", "pg_tblspc", "pg_twophase", "pg_xact")
 
 # Each is a link's target, or a file's contents and mode.
 _OwnFiles = dict[Path, Path | tuple[bytes, int]]
@@ -94,6 +100,10 @@ async def _undo(wal: LocalWal, divergence: Divergence, conn_url: str, major: int
         return saved[0]
     if not control.logs_hints:
         raise RewindImpossible("the server ran with neither wal_log_hints nor data checksums")
+    if linked := await asyncio.to_thread(_linked_data, pg):
+        raise RewindImpossible(f"{linked[0]} is a symbolic link")
+    if await _lacks_checksums_of(pg, conn_url):
+        raise RewindImpossible("the primary has data checksums, and this node has none")
     # From 16 on, pg_rewind learns the primary's timeline without a checkpoint.
     needed = divergence.primary_timeline if major < 16 else 0
     checkpoint = asyncio.create_task(_await_checkpoint(pg, conn_url, needed))
@@ -119,6 +129,20 @@ def _never_replayed(wal: LocalWal, divergence: Divergence, fork_lsn: int) -> boo
         and control.checkpoint_lsn < fork_lsn
         and control.recovery_lsn <= fork_lsn
     )
+
+
+def _linked_data(pg: PostgresConfig) -> list[Path]:
+    return [pg.data_dir / name for name in _DATA if (pg.data_dir / name).is_symlink()]
+
+
+async def _lacks_checksums_of(pg: PostgresConfig, conn_url: str) -> bool:
+    """pg_rewind would copy the setting, and every page that it leaves would then be invalid."""
+    command = [program(pg, "pg_controldata"), "-D", str(pg.data_dir)]
+    if not _NO_CHECKSUMS.search(await run(command, timeout_s=_ASK_TIMEOUT_S, env=ENGLISH)):
+        return False
+    query = "SELECT current_setting('data_checksums') <> 'off'"
+    async with connect(pg, pg.rewind, conn_url, timeout_s=_ASK_TIMEOUT_S) as connection:
+        return await (await connection.execute(query)).fetchone() == (True,)
 
 
 async def _recover(pg: PostgresConfig, control: Control) -> None:

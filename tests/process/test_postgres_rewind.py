@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import signal
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import pytest
@@ -10,12 +11,14 @@ import yaml
 from click.testing import CliRunner
 
 from ha.cli.salvage import salvage
+from ha.config.model import BootstrapConfig, Method
+from ha.postgres.bootstrap import initialize
 from ha.postgres.clone import clone
 from ha.postgres.datadir import Kind, inspect, recall, remember
 from ha.postgres.divergence import compare_running, diverged
 from ha.postgres.forks import save_fork, saved_forks
 from ha.postgres.postmaster import Postmaster
-from ha.postgres.programs import PostgresError, program
+from ha.postgres.programs import PostgresError, program, run
 from ha.postgres.rewind import RewindImpossible, rewind
 from ha.postgres.wal import LocalWal
 from tests.support.postgres import script, until
@@ -251,6 +254,59 @@ async def test_no_hint_logging_makes_a_rewind_impossible(servers):
     await fork(a, b, "INSERT INTO t VALUES (100)")
     with pytest.raises(RewindImpossible, match="wal_log_hints"):
         await rewind(a.pg, b.url)
+
+
+async def test_linked_data_and_a_primary_without_full_page_writes_call_for_a_clone(
+    servers, tmp_path
+):
+    a, b = await servers.pair(parameters={"full_page_writes": "off"})
+    await fork(a, b, "INSERT INTO t VALUES (100)", mode="fast")
+    commits = a.pg.data_dir / "pg_xact"
+    commits.symlink_to(commits.rename(tmp_path / "pg_xact"))
+    with pytest.raises(RewindImpossible, match="pg_xact is a symbolic link"):
+        await rewind(a.pg, b.url)
+    commits.unlink()
+    (tmp_path / "pg_xact").rename(commits)
+    with pytest.raises(RewindImpossible, match="full_page_writes"):
+        await rewind(a.pg, b.url)
+    await clone(a.config, b.url)
+    await assert_follows(a, b)
+
+
+async def test_a_node_without_checksums_is_not_rewound_from_a_primary_with_them(servers):
+    a, b = await servers.pair()
+    await fork(a, b, "INSERT INTO t VALUES (100)", mode="fast")
+    if b.sql("SHOW data_checksums") == "on":
+        odd, switch = a, "--disable"
+    else:
+        odd, switch = b, "--enable"
+    await b.stop()
+    command = [program(odd.pg, "pg_checksums"), switch, "--no-sync", str(odd.pg.data_dir)]
+    await run(command, timeout_s=30)
+    await b.start()
+    with pytest.raises(RewindImpossible, match="primary has data checksums"):
+        await rewind(a.pg, b.url)
+
+
+async def test_large_segments_linked_wal_a_tablespace_and_no_encoding(servers, tmp_path):
+    a = servers.empty("a")
+    options = ("--wal-segsize=32", "--allow-group-access", f"--waldir={tmp_path}/wal-a")
+    method = Method("initdb", options=(*options, "--locale=C", "--encoding=SQL_ASCII"))
+    await initialize(replace(a.config, bootstrap=BootstrapConfig(method=method)))
+    await a.start()
+    space = tmp_path / "space-a"
+    space.mkdir()
+    a.sql(f"CREATE TABLESPACE s LOCATION '{space}'", "CREATE TABLE t (id int) TABLESPACE s")
+    mapping = Method("basebackup", options=(f"--tablespace-mapping={space}/={tmp_path}/space-b",))
+    b = await servers.standby(a, clone_methods=(mapping,))
+    assert b.sql("SHOW data_directory_mode") == "0750"
+    past_one_chunk = "SELECT pg_logical_emit_message(true, '', repeat('x', 17 << 20))"
+    await fork(a, b, past_one_chunk, "INSERT INTO t VALUES (100)")
+    await rewind(a.pg, b.url)
+    assert (a.pg.data_dir / "pg_wal").readlink() == tmp_path / "wal-a"
+    await assert_follows(a, b)
+    [listed] = json.loads((await run_salvage(a, "--json")).output)["forks"]
+    assert listed["commits"][-1]["tables"] == {"postgres.public.t": {"inserted": 1}}
 
 
 async def test_refused_rewind_can_be_retried_and_an_interrupted_one_never_starts(servers, tmp_path):
