@@ -11,7 +11,7 @@ from ha.config import postgres, values
 from ha.config.errors import ConfigError
 from ha.config.model import PermanentSlot
 from ha.config.reader import Field, Invalid, Report, Severity, Table, pick, section
-from ha.config.tree import Node, tree_of
+from ha.config.tree import Node, check_json, tree_of
 from ha.core.settings import Settings, SyncMode
 
 ORIGIN = "/config"
@@ -199,5 +199,10 @@ def problems_in(dynamic: object, before: object = None) -> list[str]:
         _, report = read_tree(tree_of(dynamic, ORIGIN))
     except ConfigError as error:
         return list(error.problems)
-    known = problems_in(before) if before else []
-    return [p for p in report.messages(Severity.INVALID, Severity.MISREAD) if p not in known]
+    known = set(problems_in(before) if before else ())
+    found = [p for p in report.messages(Severity.INVALID, Severity.MISREAD) if p not in known]
+    try:
+        check_json(dynamic)
+    except ValueError as error:
+        return found or [f"{ORIGIN}: {error}"]
+    return found

@@ -8,15 +8,22 @@ from typing import Any
 import yaml
 
 from ha.config.errors import ConfigError
-from ha.config.tree import MAX_DEPTH, Node
+from ha.config.tree import MAX_DEPTH, MAX_VALUES, Node
 
 MAX_BYTES = 256 * 1024
-MAX_VALUES = 20_000
 
 _TAG = "tag:yaml.org,2002:"
 _TEXT_TAGS = {_TAG + name for name in ("str", "timestamp", "value", "merge")}
 _TYPED_TAGS = {_TAG + name for name in ("null", "bool", "int", "float")}
 _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+
+
+class _Loader(yaml.SafeLoader):
+    def scan_flow_scalar(self, style: str) -> yaml.ScalarToken:
+        """JSON escapes an emoji as two halves, which PyYAML leaves apart. One alone raises."""
+        token: yaml.ScalarToken = super().scan_flow_scalar(style)
+        token.value = token.value.encode("utf-16", "surrogatepass").decode("utf-16")
+        return token
 
 
 def read_path(path: Path) -> Node:
@@ -55,7 +62,7 @@ def parse(content: bytes, source: str) -> Node:
         raise ConfigError([f"{source}: larger than the limit of {MAX_BYTES // 1024} KiB"])
     # The causes are dropped because PyYAML's own messages quote the line, password and all.
     try:
-        documents = [d for d in yaml.compose_all(content, yaml.SafeLoader) if d.value != ""]
+        documents = [d for d in yaml.compose_all(content, _Loader) if d.value != ""]
     except yaml.MarkedYAMLError as error:
         raise ConfigError([_syntax_problem(error, source)]) from None
     except yaml.reader.ReaderError as error:

@@ -42,6 +42,13 @@ def _listen(field: Field) -> tuple[Address, ...]:
     return addresses
 
 
+def _database(field: Field) -> str:
+    name = values.identifier(field)
+    if not name.isprintable():  # it becomes part of the URL that this member publishes
+        raise Invalid("must not have control or invisible characters")
+    return name
+
+
 def _user(*required: str) -> Reader:
     return lambda field: credentials(field, {**CREDENTIALS, **LIBPQ}, required)
 
@@ -49,7 +56,7 @@ def _user(*required: str) -> Reader:
 _ANYWHERE: Table = {
     "bin_dir": values.path,
     "bin_name": section(dict.fromkeys(PROGRAMS, values.line)),
-    "database": values.identifier,
+    "database": _database,
     "custom_conf": values.path,
     "recovery_conf": parameters.standby_recovery,
     "pg_hba": values.lines,
@@ -97,7 +104,7 @@ _SHARED: Table = {
 
 def _with_methods(field: Field, table: Table) -> Table:
     lists = [field[key].value for key in _CLONE_LISTS if isinstance(field[key].value, list)]
-    chosen = [node.text for nodes in lists for node in nodes]
+    chosen = {node.text for nodes in lists for node in nodes}
     blocks = methods.blocks_in(field, table, chosen)
     return {**table, **{name: methods.clone_method(name) for name in blocks}}
 

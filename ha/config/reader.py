@@ -17,6 +17,8 @@ T = TypeVar("T")
 Reader = Callable[["Field"], Any]
 Table = Mapping[str, Reader]
 
+_HINTED = 50  # a search for a likely key is slow, and the agent reads /config between heartbeats
+
 
 class Invalid(Exception):
     """A value cannot be used."""
@@ -135,7 +137,8 @@ class Field:
         elif name in self.report.homes:
             child.say(f"ignored here; it belongs under {self.report.homes[name]}")
         else:
-            child.say(f"unknown key, ignored{suggestion(name, table)}")
+            hint = suggestion(name, table) if len(self.report.findings) < _HINTED else ""
+            child.say(f"unknown key, ignored{hint}")
 
 
 def closest(word: str, candidates: Iterable[str]) -> str | None:

@@ -51,5 +51,6 @@ def tags_section(field: Field) -> tuple[Tags, dict[str, Any]]:
 
 def tags_from(mapping: object) -> Tags:
     """Another member's tags. What cannot be read counts as absent."""
-    found = Field(tree_of(mapping, "tags"), Report()).read(tags_section)
+    known = pick(mapping, *TAGS) if isinstance(mapping, Mapping) else {}
+    found = Field(tree_of(known, "tags"), Report()).read(tags_section)
     return found[0] if found else Tags()

@@ -1,10 +1,15 @@
 """A document in which every value remembers where it came from and how it was typed."""
 
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 MAX_DEPTH = 32
+MAX_VALUES = 20_000
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +50,30 @@ def tree_of(data: Any, origin: str, depth: int = 0) -> Node:
     if isinstance(data, list | tuple):
         return Node([tree_of(item, origin, depth + 1) for item in data], origin)
     return Node(data, origin, str(data))
+
+
+def check_json(document: object, limit: int = MAX_VALUES + 1000) -> None:
+    """Raises `ValueError` unless every member could read it, quickly, and pass it on as JSON.
+
+    The limits exceed a file's, since the agent adds to what a file says before it publishes it.
+    """
+    level = [document]
+    for _ in range(2 * MAX_DEPTH):
+        if (limit := limit - len(level)) < 0:
+            raise ValueError("it has too many keys and values")
+        below: list[object] = []
+        for value in level:
+            if isinstance(value, dict):
+                below += [*value, *value.values()]
+            elif isinstance(value, list):
+                below += value
+            elif isinstance(value, float) and not math.isfinite(value):
+                raise ValueError("it has a number that is not finite")
+            elif isinstance(value, str) and _SURROGATE.search(value):
+                raise ValueError("it has text that is not Unicode")
+        if not (level := below):
+            return
+    raise ValueError("it is nested too deeply")
 
 
 def nested(key: str, node: Node) -> Node:

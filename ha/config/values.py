@@ -5,6 +5,7 @@ import math
 import re
 import shlex
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,6 +24,7 @@ _NUMBER = re.compile(r"([-+]?(?:0x[0-9a-fA-F]+|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>.*?))(?::(?P<port>[0-9]{1,5}))?")
 
 _LONGEST_COMMAND = 8192
+_MOST_WORDS = 1000
 
 
 def text(field: Field) -> str:
@@ -137,7 +139,10 @@ def words(field: Field) -> tuple[str, ...]:
     """A list, or one text with commas."""
     items = field.items() if isinstance(field.value, list) else [field]
     parts = (part.strip() for item in items if not item.is_empty for part in text(item).split(","))
-    return tuple(filter(None, parts))
+    found = tuple(islice(filter(None, parts), _MOST_WORDS + 1))
+    if len(found) > _MOST_WORDS:
+        raise Invalid(f"has more than {_MOST_WORDS} entries")
+    return found
 
 
 def mapping_of(reader: Callable[[Field], T]) -> Callable[[Field], dict[str, T]]:

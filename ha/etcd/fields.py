@@ -4,21 +4,11 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from ha.config.tree import MAX_DEPTH
-
 T = TypeVar("T")
 
 
 def present(**fields: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def check_depth(document: object, levels: int = 2 * MAX_DEPTH) -> None:
-    if not levels:
-        raise ValueError("it is nested too deeply")
-    if isinstance(document, dict | list):
-        for child in document.values() if isinstance(document, dict) else document:
-            check_depth(child, levels - 1)
 
 
 def typed(value: object, kind: type[T], what: str) -> T:
@@ -51,7 +41,8 @@ def url(value: object, what: str) -> str:
     text = typed(value, str, what)
     try:
         parts = urlsplit(text)
-        usable = parts.hostname and parts.port != 0 and text.isprintable()
+        host = parts.hostname  # it is unquoted later, and no program's argument can hold a NUL
+        usable = host and "%00" not in host and parts.port != 0 and text.isprintable()
     except ValueError:  # its message may quote a password
         usable = False
     if not usable:

@@ -4,6 +4,7 @@ Whatever the core writes must read back equal, because it rewrites a key until i
 """
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -12,6 +13,8 @@ from typing import Any
 
 from ha import __version__
 from ha.config import tags_from
+from ha.config.dynamic import MIN_PEER_LEASE
+from ha.config.tree import check_json
 from ha.core.cluster import (
     CONFIG,
     FAILOVER,
@@ -31,7 +34,6 @@ from ha.core.cluster import (
 )
 from ha.etcd.client import Listing
 from ha.etcd.fields import (
-    check_depth,
     optional,
     optional_whole,
     positions,
@@ -52,7 +54,10 @@ DETAILS = (
     "scheduled_restart",
     "checkpoint_after_promote",
 )
+_SYSTEM_ID = re.compile("([0-9]{10,20})?")  # Patroni, too, disregards a shorter one
+_HISTORY_VALUES = 200_000  # a line for each failover, for ever
 _LEGACY_STATUS = "optime/leader"
+_GARBLED = "it has control characters in a name"
 _STRICT_PLACEHOLDERS = {"", "*", "__patroni_strict_sync_replica_placeholder__"}
 
 
@@ -130,12 +135,16 @@ def decode(listing: Listing, prefix: str) -> Cluster:
     damaged = {key: value.cause for key, value in found.items() if isinstance(value, _Damaged)}
     found = {key: value for key, value in found.items() if key not in damaged}
     members = {value.name: value for value in found.values() if isinstance(value, Member)}
-    sync, request = found.get(SYNC), found.get(FAILOVER)
+    leader, sync, request = found.get(LEADER), found.get(SYNC), found.get(FAILOVER)
+    if leader and _garbled({leader}, members):
+        leader, damaged[LEADER] = None, _GARBLED
     if sync:
         voters = frozenset(spelled(name, members) for name in sync.voters)
         sync = replace(sync, leader=spelled(sync.leader, members), voters=voters)
         if not 0 <= sync.quorum < max(len(voters), 1):
             damaged[SYNC] = f"{len(voters)} voters cannot have a quorum of {sync.quorum}"
+        if _garbled({sync.leader, *voters}, members):
+            damaged[SYNC] = _GARBLED
     if request:
         names = (name and spelled(name, members) for name in (request.leader, request.candidate))
         request = Request(next(names), next(names), request.scheduled_at)
@@ -143,7 +152,7 @@ def decode(listing: Listing, prefix: str) -> Cluster:
         revision=listing.revision,
         revisions={key: item.mod_revision for key, item in items.items()},
         leases={key: item.lease for key, item in items.items() if item.lease},
-        leader=found.get(LEADER),
+        leader=leader,
         system_id=found.get(INITIALIZE),
         sync=Sync("") if SYNC in damaged else sync,
         members=members,
@@ -154,6 +163,11 @@ def decode(listing: Listing, prefix: str) -> Cluster:
         config=found.get(CONFIG),
         damaged=tuple(f"{prefix}{key} is damaged: {cause}" for key, cause in damaged.items()),
     )
+
+
+def _garbled(names: set[str], members: Mapping[str, Member]) -> bool:
+    """Such bytes must not depose a primary, unless a Patroni member does go by them."""
+    return not all(name.isprintable() for name in names - members.keys())
 
 
 def spelled(name: str, members: Iterable[str]) -> str:
@@ -169,13 +183,13 @@ def _read(key: str, value: bytes) -> Any:
     name = key.removeprefix(MEMBERS)
     try:
         if key == INITIALIZE:
-            return value.decode()
+            return _system_id(value.decode())
         if key == LEADER:
             return _name(value.decode(), "the leader")
         if key in _READERS:
-            return _READERS[key](_parse(value))
+            return _READERS[key](_parse(key, value))
         if name not in (key, "") and "/" not in name:
-            return _member(name, _parse(value))
+            return _member(name, _parse(key, value))
     except (json.JSONDecodeError, UnicodeError, RecursionError):
         return _Damaged("it is not JSON" if key not in (LEADER, INITIALIZE) else "it is not text")
     except (ValueError, OverflowError) as error:
@@ -183,15 +197,24 @@ def _read(key: str, value: bytes) -> Any:
     return None
 
 
-def _parse(value: bytes) -> Any:
+def _parse(key: str, value: bytes) -> Any:
     document = json.loads(value)
-    check_depth(document)
+    if key == HISTORY:
+        check_json(document, _HISTORY_VALUES)
+    else:
+        check_json(document)
     return document
+
+
+def _system_id(text: str) -> str:
+    if not _SYSTEM_ID.fullmatch(text):
+        raise ValueError("it is no system identifier")
+    return text
 
 
 def _name(value: object, what: str) -> str:
     name = typed(value, str, what)
-    if not name.encode():  # a lone surrogate raises
+    if not name:
         raise ValueError(f"{what} has no name")
     return name
 
@@ -227,11 +250,14 @@ def _sync(document: object) -> Sync | None:
         return None
     listed = (optional(fields, "sync_standby", str) or "").split(",")
     voters = {name.strip() for name in listed} - _STRICT_PLACEHOLDERS
+    lease = seconds(fields.get("peer_lease", 0), "peer_lease")
+    if lease and (lease < MIN_PEER_LEASE or not voters):  # it would fence the leader at once
+        raise ValueError("no leader could hold its peer_lease")
     return Sync(
         _name(fields["leader"], "the leader"),
-        frozenset(_name(name, "a voter") for name in voters),
+        frozenset(voters),
         optional(fields, "quorum", int) or 0,
-        seconds(fields.get("peer_lease", 0), "peer_lease"),
+        lease,
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 from aiohttp import web
 
-from ha.etcd.fields import check_depth
+from ha.config.tree import check_json
 from ha.rest.wire import MAX_BODY
 
 BODY_TIMEOUT_S = 3.0
@@ -69,7 +69,7 @@ async def read_object(
         if not isinstance(document, dict) or (required and not document):
             raise ValueError("expected a JSON object with at least one field")
         _check_size(document)
-        check_depth(document)
+        check_json(document)
     return document
 
 

@@ -38,7 +38,7 @@ FULL = replace(
 VALUES = [
     ("leader", "leader", "pg-é"),
     ("initialize", "system_id", ""),
-    ("initialize", "system_id", "7301"),
+    ("initialize", "system_id", "7301234567890123456"),
     ("sync", "sync", Sync("")),
     ("sync", "sync", Sync("a")),
     ("sync", "sync", Sync("a", frozenset("bc"), 1, 0.1 * 3)),
@@ -125,6 +125,8 @@ def test_names_take_the_members_spelling():
         ({"leader": "a", "sync_standby": "b,c", "quorum": 2}, Sync("")),
         ({"leader": "a", "sync_standby": "b", "quorum": -1}, Sync("")),
         ({"leader": "a", "sync_standby": "b", "peer_lease": float("nan")}, Sync("")),
+        ({"leader": "a", "sync_standby": "b", "peer_lease": 0.2}, Sync("")),
+        ({"leader": "a", "peer_lease": 2}, Sync("")),
         (b"{", Sync("")),
     ],
 )
@@ -153,6 +155,15 @@ def test_a_damaged_value_is_absent_but_keeps_its_revision(key, value):
     assert replace(cluster, damaged=()) == Cluster(6, {key: 5})
     [sentence] = cluster.damaged
     assert PREFIX + key in sentence and "secret" not in sentence
+
+
+def test_a_leader_with_an_unprintable_name_counts_only_if_it_is_a_member():
+    assert read({"leader": b"a\tb"}).leader is None
+    assert read({"leader": b"a\tb", "members/a\tb": encode("", BARE)}).leader == "a\tb"
+
+
+def test_a_long_history_is_not_too_large():
+    assert len(read({"history": [[n, n, "", "", ""] for n in range(10_000)]}).history) == 10_000
 
 
 def test_a_revision_that_repeats_after_data_loss_is_read_again():
