@@ -15,7 +15,7 @@ from ha.rest.wire import HEARTBEAT_PATH, MAX_BODY
 
 KEPT_OPEN = 8
 
-_STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})")
+_STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})\b")
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d{1,9})\r\n", re.IGNORECASE)
 
 

@@ -36,6 +36,8 @@ def message_from(kind: type[M], document: object) -> M:
             raise ValueError(f"{name} has the wrong type")
         elif isinstance(value, int) and name != "priority":
             whole(int(value), name)
+        elif name == "conn_url":
+            url(value, name)
         values[name] = value
     return kind(**values)
 

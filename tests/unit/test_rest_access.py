@@ -16,7 +16,8 @@ from ha.tls import client_context
 from tests.support.certificates import make_certificates
 from tests.support.rest import StandIn
 
-BEAT = {"scope": "demo", "to": "b", "leader": "a", "conn_url": ""}
+DATABASE = "postgres://127.0.1.1:5432/postgres"
+BEAT = {"scope": "demo", "to": "b", "leader": "a", "conn_url": DATABASE}
 LOCAL, MEMBER, STRANGER, ADMIN = "127.0.0.1", "127.0.1.1", "127.0.2.1", "127.0.3.1"
 LOGIN = Login("admin", "pä:ss")
 
@@ -29,7 +30,7 @@ async def node(tmp_path, monkeypatch):
 
 
 def beat(node):
-    return SendHeartbeat("b", node.config.rest.api_url, 5, Heartbeat("a", ""))
+    return SendHeartbeat("b", node.config.rest.api_url, 5, Heartbeat("a", DATABASE))
 
 
 async def connect(node, data=b"", source=LOCAL):
