@@ -8,7 +8,7 @@ from ha.postgres.files import read_file
 from ha.postgres.programs import PostgresError
 
 _NAME = r"[A-Za-z_\x80-\U0010ffff][\w$.\x80-\U0010ffff]*"
-_SETTING = re.compile(rf"\s*({_NAME})\s*=?\s*(?:'((?:[^'\\]|\\.|'')*)'|([^\s#']+))")
+_SETTING = re.compile(rf"\s*((?>{_NAME}))\s*+=?+\s*+(?:'((?:[^'\\]|\\.|'')*)'|([^\s#']+))")
 _ESCAPE = re.compile(r"''|\\([0-7]{1,3}|.)")
 _CONTROLS = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
 _QUOTING = str.maketrans({"'": "''", "\\": "\\\\", "\n": "\\n", "\r": "\\r"})
@@ -32,7 +32,8 @@ def render(settings: Mapping[str, str]) -> str:
 def parse_line(line: str) -> tuple[str, str] | None:
     if not (match := _SETTING.match(line)):
         return None
-    return match[1].lower(), match[3] or _ESCAPE.sub(_unescape, match[2])
+    value = match[3] or _ESCAPE.sub(_unescape, match[2])
+    return match[1].lower(), value.partition("\0")[0]  # where a string ends for PostgreSQL
 
 
 def _unescape(match: re.Match[str]) -> str:

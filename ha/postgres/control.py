@@ -1,5 +1,6 @@
 """Reads pg_control through pg_controldata."""
 
+import re
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from ha.postgres.lsn import parse_lsn
 from ha.postgres.programs import ENGLISH, PostgresError, environment, last_lines, program, reporting
 
 _TIMEOUT_S = 30
+_SIZE = "[1-9][0-9]{3,9}"
 # A standby must set these at least as high as its primary did.
 _MINIMUMS = {
     "max_connections": "max_connections setting",
@@ -52,20 +54,33 @@ def read_control(pg: PostgresConfig) -> Control:
             f"pg_control in {pg.data_dir} is damaged, or of another major version than "
             f"{program(pg, 'pg_controldata')}"
         )
+    return parse_control(output)
+
+
+def parse_control(output: str) -> Control:
     pairs = (line.partition(":") for line in output.splitlines())
     values = {name: value.strip() for name, _, value in pairs}
+
+    def text(label: str, shape: str = ".+") -> str:
+        if not re.fullmatch(shape, values.get(label, "")):
+            raise PostgresError(f"pg_controldata gave no usable {label!r}")
+        return values[label]
+
+    def number(label: str, shape: str = "[0-9]{1,10}") -> int:
+        return int(text(label, shape))
+
     return Control(
-        system_id=values["Database system identifier"],
-        state=values["Database cluster state"],
-        checkpoint_lsn=parse_lsn(values["Latest checkpoint location"]),
-        checkpoint_timeline=int(values["Latest checkpoint's TimeLineID"]),
-        recovery_lsn=parse_lsn(values["Minimum recovery ending location"]),
-        recovery_timeline=int(values["Min recovery ending loc's timeline"]),
-        segment_bytes=int(values["Bytes per WAL segment"]),
-        page_bytes=int(values["WAL block size"]),
-        logs_hints=values["wal_log_hints setting"] == "on"
-        or values["Data page checksum version"] != "0",
-        minimums={name: int(values[label]) for name, label in _MINIMUMS.items()},
+        system_id=text("Database system identifier", "[0-9]{10,20}"),
+        state=text("Database cluster state"),
+        checkpoint_lsn=parse_lsn(text("Latest checkpoint location")),
+        checkpoint_timeline=number("Latest checkpoint's TimeLineID"),
+        recovery_lsn=parse_lsn(text("Minimum recovery ending location")),
+        recovery_timeline=number("Min recovery ending loc's timeline"),
+        segment_bytes=number("Bytes per WAL segment", _SIZE),
+        page_bytes=number("WAL block size", _SIZE),
+        logs_hints=text("wal_log_hints setting") == "on"
+        or text("Data page checksum version") != "0",
+        minimums={name: number(label) for name, label in _MINIMUMS.items()},
     )
 
 

@@ -43,7 +43,9 @@ def parse_history(text: str) -> list[Switch]:
             continue
         if len(fields) < 2 or not re.fullmatch("[0-9]{1,10}", fields[0]):
             raise PostgresError(f"{line[:80]!r} is not a line of a timeline history")
-        switches.append(Switch(int(fields[0]), parse_lsn(fields[1]), "".join(fields[2:])))
+        # The name of a restore point may be in any encoding, and is published as JSON.
+        reason = "".join(fields[2:]).encode(errors="replace").decode()
+        switches.append(Switch(int(fields[0]), parse_lsn(fields[1]), reason))
     return switches
 
 

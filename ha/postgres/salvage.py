@@ -12,7 +12,7 @@ from ha.config.model import PostgresConfig
 from ha.postgres.conninfo import Connection, local_conninfo
 from ha.postgres.forks import Fork
 from ha.postgres.lsn import parse_lsn
-from ha.postgres.programs import BULK_TIMEOUT_S, ENGLISH, run
+from ha.postgres.programs import BULK_TIMEOUT_S, ENGLISH, PostgresError, run
 from ha.postgres.wal import waldump
 
 _NAMING_TIMEOUT_S = 5.0
@@ -76,9 +76,13 @@ class Transactions:
         self._open: defaultdict[int, Counter[tuple[Relation, str]]] = defaultdict(Counter)
 
     def take(self, line: str) -> None:
-        if not (record := _RECORD.match(line)):
-            return
-        manager, xid, lsn, action, rest = record.groups()
+        try:
+            if record := _RECORD.match(line):
+                self._record(*record.groups())
+        except ValueError:
+            raise PostgresError(f"cannot read pg_waldump's line {line[:200]!r}") from None
+
+    def _record(self, manager: str, xid: str, lsn: str, action: str, rest: str) -> None:
         if manager in ("Heap", "Heap2") and action in _CHANGES and (block := _BLOCK.search(rest)):
             tablespace, database, file = map(int, block.groups())
             several = _ROWS.search(rest)

@@ -7,7 +7,7 @@ from ha.core.local import NO_WAIT, StandbyNames
 
 _NOBODY = "__no_voter__"
 _PLACEHOLDERS = {_NOBODY, "__patroni_strict_sync_replica_placeholder__"}
-_COUNTED = re.compile(r"\s*(any\s+|first\s+)?(\d+)\s*\((.*)\)\s*", re.IGNORECASE | re.DOTALL)
+_COUNTED = re.compile(r"\s*(any\s+|first\s+)?0*([0-9]{1,9})\s*\((.*)\)\s*", re.I | re.DOTALL)
 _NAME = re.compile(r'"((?:[^"]|"")*)"|([^\s,"]+)')
 _PLAIN = re.compile(r"(?!(any|first)$)[a-z_][a-z0-9_]*")
 
