@@ -45,6 +45,64 @@ _REQUIRED_FIELDS = {
 }
 
 
+Check = Callable[[Any], bool]
+
+
+def _is(*kinds: type) -> Check:
+    return lambda value: type(value) in kinds
+
+
+def _number(value: Any) -> bool:
+    """Small enough to add up, and to keep its fractions."""
+    return type(value) in (float, int) and -1e12 < value < 1e12
+
+
+def _or_null(check: Check) -> Check:
+    return lambda value: value is None or check(value)
+
+
+def _list_of(check: Check) -> Check:
+    return lambda value: type(value) is list and all(map(check, value))
+
+
+def _object_of(check: Check) -> Check:
+    return lambda value: type(value) is dict and all(map(check, value.values()))
+
+
+_text, _whole = _is(str), _is(int)
+_ranges = _list_of(lambda pair: _list_of(_whole)(pair) and len(pair) == 2)
+_ON_NODE = {"node": _text}
+_FAULT = {"name": _text, "targets": _list_of(_text)}
+
+# The fields that are compared, added or looked up. An absent one is checked as a null.
+_SHAPES: dict[str, dict[str, Check]] = {
+    "run": {
+        "experiment": _text,
+        **dict.fromkeys(("agent", "profile", "started_at"), _or_null(_text)),
+        **dict.fromkeys(("settings", "versions", "published"), _or_null(_is(dict))),
+        "nodes": _or_null(_list_of(_text)),
+    },
+    "write": {"end": _number, "id": _whole, "outcome": _text, "node": _or_null(_text)},
+    "probe": {"end": _number, "node": _text, "outcome": _text},
+    "key": {"key": _text, "value": _or_null(_text)},
+    "renewal": _ON_NODE,
+    "role": {"node": _text, "role": _text, "timeline": _or_null(_whole)},
+    "fault": _FAULT | {"confirmed": _or_null(_number)},
+    "heal": _FAULT,
+    "mark": {"name": _text, "node": _or_null(_text)},
+    "snapshot": {"node": _text, "ids": _ranges},
+    "final": {"node": _text, "ids": _ranges},
+    "divergence": _ON_NODE,
+    "phases": {"node": _text, "seconds": _object_of(_or_null(_number))},
+    "bank": _ON_NODE,
+    "read": {"end": _number, "node": _text, "value": _whole},
+    "digest": {"node": _text, "value": _is(str, int, type(None))},
+    "amcheck": _ON_NODE,
+    "figure": {"name": _text},
+    "error": {"text": _text},
+}
+
+
 class HistoryError(LabError):
     """A history that cannot be read or written."""
 
@@ -105,7 +163,7 @@ def _parse(lines: Iterable[bytes], path: Path) -> Iterator[Event]:
             if line.isspace() or not line.endswith(b"\n"):
                 continue
             raise HistoryError(f"{path}, line {number}: not JSON ({error.msg}).") from error
-        if problem := _problem_with(event):
+        if problem := _problem_with(event) or _misshapen(event):
             raise HistoryError(f"{path}, line {number}: {problem}.")
         yield event
 
@@ -118,11 +176,18 @@ def _problem_with(event: object) -> str | None:
             f"the history has format {event['format']!r} and this lab reads format {FORMAT};"
             " upgrade pg-ha-lab to open it"
         )
-    if not isinstance(event.get("t"), float | int):
+    if not _number(event.get("t")):
         return f"the {kind} event has no time 't'"
     required = _REQUIRED_FIELDS.get(kind)
     if required and not event.keys() >= required:
         return f"the {kind} event lacks {', '.join(sorted(required - event.keys()))}"
+    return None
+
+
+def _misshapen(event: Event) -> str | None:
+    for field, fits in _SHAPES.get(event["kind"], {}).items():
+        if not fits(event.get(field)):
+            return f"the {event['kind']} event's {field!r} has the wrong type or size"
     return None
 
 

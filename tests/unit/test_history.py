@@ -40,6 +40,7 @@ def test_a_torn_last_line_is_dropped(tmp_path):
         (HEADER + '{"kind":"ma\n' + HEADER, "line 2: not JSON"),
         (HEADER + "[1]\n", "line 2: an event must be an object"),
         (HEADER + '{"kind":"mark","t":"soon"}\n', "line 2: the mark event has no time"),
+        (HEADER + '{"kind":"final","t":2,"node":"a","ids":[3]}\n', "line 2: .* 'ids' has the wr"),
         (HEADER + '{"kind":"write","t":2,"id":1}\n', "line 2: the write event lacks end, outcome"),
     ],
 )
