@@ -35,7 +35,7 @@ def unfit(survey: Survey, node: Node) -> str | None:
     member, settings, cluster = node.latest, survey.settings, survey.cluster
     if cause := _absent(node):
         return cause
-    if node.detail(bool, "watchdog_failed"):
+    if node.detail(bool, "watchdog_failed"):  # Patroni says it only here
         return "its watchdog is required and cannot be used"
     if node.key is None or node.own(bool, "etcd_reachable") is False:
         return "it is not in touch with etcd"
@@ -97,10 +97,13 @@ def _speed(survey: Survey) -> tuple[float, str]:
 def _loss(survey: Survey, fit: list[Node]) -> tuple[bool, str]:
     parameters = dig(survey.cluster.config, dict, "postgresql", "parameters") or {}
     commit = {k.lower(): str(v).lower() for k, v in parameters.items()}.get("synchronous_commit")
-    if survey.voters and commit not in _UNREPLICATED_COMMITS:
+    leader = survey.leader and survey.leader.key
+    exempt = dig(leader.details, list, "commits_without_standby") if leader else None
+    if survey.voters and commit not in _UNREPLICATED_COMMITS and not exempt:
         return True, "no acknowledged commit"
     cause = "replication is asynchronous"
     if survey.voters:
-        cause = "synchronous_commit in /config lets commits return without a standby"
+        where = f"of {', '.join(map(str, exempt))}" if exempt else "in /config"
+        cause = f"synchronous_commit {where} lets commits return without a standby"
     lag = min(survey.lag(node.latest.position) or 0 for node in fit)
     return False, f"the commits not yet sent, now {size(lag)} of WAL: {cause}"

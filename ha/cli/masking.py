@@ -6,7 +6,7 @@ from typing import Any
 from ha.cli.output import Exit, Refusal
 
 MASK = "********"
-_WORD = r"(?:password|passwd|passphrase|secret|secret[-_]access[-_]key|cipher[-_]pass|token)"
+_WORD = r"(?:password|passwd|passphrase|secret|[-_]key|cipher[-_]pass|token)"
 _SECRET_KEY = re.compile(rf"{_WORD}$", re.IGNORECASE)
 _SECRET_IN_TEXT = re.compile(
     rf"""({_WORD}\s*=\s*|--[\w-]*{_WORD}\s+)(?:'(?:\\.|[^'\\])*'|"[^"]*"|\S+)"""

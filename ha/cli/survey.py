@@ -62,6 +62,7 @@ class Node:
             replication_state=dig(status, str, "replication_state"),
             is_ha="ha" in status,
             vouched=key.vouched,
+            handicap=key.handicap,
             tags=key.tags,
             details=status,
             position=written or max(received or 0, replayed or 0) or None,

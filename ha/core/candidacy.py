@@ -196,4 +196,5 @@ def acquire(turn: Turn, election: Election, sync: Sync | None = None) -> None:
         takeover=takeover if view.system_id and state.local.role is not Role.PRIMARY else None,
         sent=state.claim.sent if state.claim else turn.now,
         requested=requested(state),
+        after_illness=view.status.fell_ill and view.status.released_by != state.name,
     )

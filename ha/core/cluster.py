@@ -28,6 +28,7 @@ class Member:
     replication_state: str | None = None
     is_ha: bool = False  # understands heartbeats and seals, unlike Patroni
     vouched: bool = True  # has caught up since its data directory was last replaced
+    handicap: str | None = None  # why, in its own view, it should not be handed the lead
     tags: Tags = field(default_factory=Tags)
     details: Mapping[str, Any] = field(default_factory=dict)  # published, never decided on
     position: int | None = None
@@ -64,6 +65,7 @@ class Status:
     slots: Mapping[str, int] = field(default_factory=dict)
     retain_slots: frozenset[str] = frozenset()
     released_by: str | None = None  # set by a handover, removed by the next leader
+    fell_ill: bool = False  # that handover was for a PostgreSQL that crashed or hung
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """Why a tenure ends, and how."""
 
-from ha.core import failsafe, permit
+from ha.core import failsafe, illness, permit
 from ha.core.actions import (
     SERVER,
     Note,
@@ -15,10 +15,8 @@ from ha.core.cluster import (
 from ha.core.follower import stop_grace
 from ha.core.local import Data, Role
 from ha.core.standbys import successors
-from ha.core.state import Ending, State, Tenure
+from ha.core.state import DEMOTION_GRACE, Ending, State, Tenure
 from ha.core.turn import Turn
-
-DEMOTION_GRACE = 1.0  # sessions end at once; only the shutdown checkpoint may be cut short
 
 
 def forced_ending(state: State, tenure: Tenure) -> Ending | None:
@@ -48,30 +46,7 @@ def chosen_ending(turn: Turn, tenure: Tenure) -> Ending | None:
         return Ending("the agent is stopping", stop_grace(settings), planned=True, hand_over=True)
     if cause := failsafe.outlast_etcd(turn, tenure):
         return Ending(cause, DEMOTION_GRACE)
-    return _illness(turn, tenure) or _switchover(turn, tenure)
-
-
-def _illness(turn: Turn, tenure: Tenure) -> Ending | None:
-    state = turn.state
-    settings = state.settings
-    since = state.looking_since if tenure.unwell_since is None else tenure.unwell_since
-    if since is None:
-        return None
-    crashed = tenure.served and state.local.pid is None and not state.start_wanted
-    # Without voters a failover loses commits, so the local server gets its chance first.
-    if crashed and (state.sync or not settings.primary_start_timeout):
-        ending = Ending("PostgreSQL has stopped", hand_over=True)
-        return ending if successors(state, tenure, turn.now) else None
-    if tenure.served and state.local.pid is not None and not state.restarting:
-        limit, symptom = settings.retry_timeout, "could not answer or flush"
-    else:
-        limit = max(settings.primary_start_timeout, settings.retry_timeout)
-        symptom = "did not become a primary"
-        if state.sync and not state.start_wanted:
-            limit = settings.retry_timeout
-    if turn.reached(since + limit) and successors(state, tenure, turn.now):
-        return Ending(f"PostgreSQL {symptom} for {limit:g} s", hand_over=True, stand_back=True)
-    return None
+    return illness.ending(turn, tenure) or _switchover(turn, tenure)
 
 
 def _switchover(turn: Turn, tenure: Tenure) -> Ending | None:

@@ -31,7 +31,7 @@ def key_changes(state: State, lease: int, sync: Sync | None) -> dict[str, object
     status = state.view.status
     position = min(status.position, state.local.position or status.position)
     if status.released_by or position < status.position:
-        changes[STATUS] = replace(status, position=position, released_by=None)
+        changes[STATUS] = replace(status, position=position, released_by=None, fell_ill=False)
     return changes
 
 
@@ -73,9 +73,10 @@ def release_key(turn: Turn) -> bool:
         return False
     position = state.local.position if state.local.was_primary else None
     position = position or max(view.status.position, ended.last_position if ended else 0)
+    fell_ill = bool(ended and ended.ending and ended.ending.illness)
     changes: dict[str, object] = {
         LEADER: None,
-        STATUS: replace(view.status, position=position, released_by=state.name),
+        STATUS: replace(view.status, position=position, released_by=state.name, fell_ill=fell_ill),
     }
     sync = view.sync
     if ended and ended.claim and not ended.promoting and sync and sync.leader == state.name:

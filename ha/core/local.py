@@ -85,6 +85,7 @@ class Local:
     ready: bool = False  # has answered in this role since it started
     answering: bool = False  # answered this look; the fields below rest on it
     stuck: bool = False  # answers old sessions, but cannot flush WAL or accept new ones
+    disk_full: bool = False
     closing: bool = False  # a shutdown has begun
     refusing: bool = False  # is up, but will not let the agent in: full, or a wrong password
     timeline: int = 0

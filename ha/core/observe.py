@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ha.core import failsafe, permit, promises, slots, standbys
+from ha.core import failsafe, illness, permit, promises, slots, standbys
 from ha.core.actions import (
     SERVER,
     Action,
@@ -167,21 +167,13 @@ def _saw_local(state: State, local: Local, now: float) -> None:
         return
     if local.pid != before.pid or local.names_in_force != before.names_in_force:
         tenure.proof, tenure.names_since = None, now
-    if local.pid is not None and local.pid != before.pid:
-        tenure.served = False
     standbys.track_progress(state, tenure, before.at)
-    if local.role is Role.PRIMARY and local.answering and not local.stuck:
-        claim = tenure.claim
-        if claim and claim.takeover:
-            phases = {"acquire": tenure.since - claim.sent, "promote": now - tenure.since}
-            state.takeover = replace(claim.takeover, phases={**claim.takeover.phases, **phases})
-            claim.takeover = None
-        tenure.served, tenure.promoting, tenure.unwell_since = True, True, None
-        tenure.last_position = local.position or 0
-    elif local.role is Role.PRIMARY and local.refusing:
-        tenure.served, tenure.unwell_since = True, None
-    elif tenure.unwell_since is None:
-        tenure.unwell_since = local.at if local.pid == before.pid else now
+    illness.track_health(state, tenure, before, now)
+    claim = tenure.claim
+    if claim and claim.takeover and illness.writable(local):
+        phases = {"acquire": tenure.since - claim.sent, "promote": now - tenure.since}
+        state.takeover = replace(claim.takeover, phases={**claim.takeover.phases, **phases})
+        claim.takeover = None
 
 
 def _saw_cluster(state: State, view: Cluster, sent: float, now: float) -> None:
@@ -235,7 +227,7 @@ def _settle_claim(state: State, now: float) -> None:
     written = view.revision_of(LEADER) != claim.basis[LEADER]
     if written and view.leader == state.name and view.leases.get(LEADER) == claim.lease.id:
         until = permit.safe_until(claim.lease.sent, claim.lease.ttl)
-        state.tenure = Tenure(now, claim, key_until=until)
+        state.tenure = Tenure(now, claim, key_until=until, inherited_illness=claim.after_illness)
         state.election = state.ended = state.adopting_since = state.failsafe_promise = None
         state.launched_at, state.not_behind = NEVER, frozenset()
         _saw_local(state, state.local, now)

@@ -70,6 +70,13 @@ def has_permit(state: State) -> bool:
     return not state.tenure.fenced if state.tenure else state.local.role is Role.PRIMARY
 
 
+def handicap(state: State) -> str | None:
+    """Published, so that no leader hands over to this node."""
+    if state.node.watchdog_failed:
+        return "its watchdog is required and cannot be used"
+    return "its disk is full" if state.local.disk_full else None
+
+
 def unfit_to_lead(state: State, now: float) -> str | None:
     listed = state.view.failsafe
     if state.node.tags.failover_priority <= 0:
@@ -79,7 +86,7 @@ def unfit_to_lead(state: State, now: float) -> str | None:
     if state.tenure and state.tenure.abandoned:
         return "its PostgreSQL does not stop"
     if state.node.watchdog_failed:
-        return "its watchdog is required and cannot be used"
+        return handicap(state)
     if state.local.data is not Data.READY or (state.damage and not state.is_voter):
         return "its data directory needs repair"
     if state.settings.failsafe_mode and listed and state.name not in listed:
@@ -111,7 +118,8 @@ def report(state: State, now: float) -> Report:
         is_ha=True,
         has_permit=has_permit(state),
         may_lead=local.position is not None and unfit_to_lead(state, now) is None,
-        priority=state.node.tags.failover_priority,
+        # With a full disk it comes last, but can still serve reads if nobody else may lead.
+        priority=0 if local.disk_full else state.node.tags.failover_priority,
         has_data=local.data is Data.READY,
         timeline=local.timeline,
         # A server that will not stop has no position that anyone could rely on.

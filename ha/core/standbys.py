@@ -4,6 +4,7 @@ from ha.core.cluster import Sync
 from ha.core.local import NO_WAIT, Role, StandbyNames
 from ha.core.settings import Settings, SyncMode
 from ha.core.state import State, Tenure
+from ha.core.succession import why_unfit
 from ha.core.turn import Turn
 
 
@@ -67,7 +68,7 @@ def _gone(state: State, tenure: Tenure, name: str) -> bool:
 def _agent_silent(state: State, tenure: Tenure, name: str, now: float) -> bool:
     """Such a standby confirms commits, but could not be sealed."""
     member, lease = state.known.get(name), state.settings.peer_lease
-    if not lease or member is None or not member.is_ha:
+    if not (lease and state.settings.synchronous) or member is None or not member.is_ha:
         return False
     return now >= tenure.promises.get(name, tenure.since) + lease
 
@@ -114,14 +115,15 @@ def successors(state: State, tenure: Tenure, now: float) -> set[str]:
         for name, member in state.view.members.items()
         if name != state.name and member.running and not _agent_silent(state, tenure, name, now)
     }
-    fit = {name for name, member in alive.items() if member.tags.failover_priority > 0}
-    if state.sync:
-        voters = state.sync.voters & alive.keys()
-        return fit & voters if len(voters) > state.sync.quorum else set()
-    oldest = tenure.last_position - state.settings.maximum_lag_on_failover
+    sync = state.sync
+    if sync and len(sync.voters & alive.keys()) <= sync.quorum:
+        return set()
+
+    def lag(name: str) -> int:
+        return tenure.last_position - max(tenure.flushed.get(name, 0), alive[name].position or 0)
+
     return {
         name
-        for name in fit
-        if alive[name].timeline >= state.view.timeline
-        and max(tenure.flushed.get(name, 0), alive[name].position or 0) >= oldest
+        for name, member in alive.items()
+        if why_unfit(member, state.settings, sync, lag(name), state.view.timeline) is None
     }

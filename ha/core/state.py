@@ -10,6 +10,7 @@ from ha.core.messages import FailsafeCall, Report
 from ha.core.settings import Settings
 
 NEVER = float("-inf")
+DEMOTION_GRACE = 1.0  # sessions end at once; only the shutdown checkpoint may be cut short
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +37,7 @@ class Ending:
     planned: bool = False
     hand_over: bool = False
     stand_back: bool = False  # the others get `retry_timeout` to take over
+    illness: bool = False  # its cause may lie with the clients, and follow the lead
 
 
 @dataclass(slots=True)
@@ -57,6 +59,7 @@ class Claim:
     takeover: Takeover | None
     sent: float
     requested: bool
+    after_illness: bool
 
 
 @dataclass(slots=True)
@@ -85,6 +88,10 @@ class Tenure:
     promoting: bool = False  # from here on this node may have taken writes
     served: bool = False  # was a ready primary since PostgreSQL last started
     unwell_since: float | None = None
+    well_since: float | None = None
+    full_since: float | None = None
+    inherited_illness: bool = False  # both end once it has been well for `ttl`
+    has_crashed: bool = False
     last_position: int = 0
 
     flushed: dict[str, int] = field(default_factory=dict)

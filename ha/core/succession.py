@@ -16,7 +16,7 @@ class Unfit(StrEnum):
 
 def why_unfit(
     member: Member, settings: Settings, sync: Sync | None, lag: int = 0, timeline: int = 0
-) -> Unfit | None:
+) -> str | None:
     """`sync` is None without a synchronous mode. `timeline` is the cluster's.
 
     A caller that cannot be sure of the lag or the timeline leaves it out, and it bars nobody.
@@ -25,6 +25,8 @@ def why_unfit(
         return Unfit.STOPPED
     if member.tags.failover_priority <= 0:
         return Unfit.TAGGED
+    if member.handicap:
+        return member.handicap
     if sync:  # the election proves that a voter holds every commit, whatever its lag
         return None if member.name in sync.voters else Unfit.NO_VOTER
     if lag > settings.maximum_lag_on_failover:

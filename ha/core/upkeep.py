@@ -17,7 +17,7 @@ from ha.core.actions import (
 )
 from ha.core.cluster import MEMBERS, Member
 from ha.core.local import Data, Memory, Role
-from ha.core.promises import attached_to
+from ha.core.promises import attached_to, handicap
 from ha.core.settings import Settings
 from ha.core.state import NEVER, State
 from ha.core.turn import Turn
@@ -105,6 +105,7 @@ def as_member(state: State) -> Member:
         replication_state="in archive recovery" if local.restoring else replication,
         is_ha=True,
         vouched=local.memory.vouched,
+        handicap=handicap(state),
         tags=node.tags,
         details={**node.details, **local.details},
         position=local.position,

@@ -53,6 +53,7 @@ DETAILS = (
     "pending_restart_reason",
     "scheduled_restart",
     "checkpoint_after_promote",
+    "commits_without_standby",
 )
 _SYSTEM_ID = re.compile("([0-9]{10,20})?")  # Patroni, too, disregards a shorter one
 _HISTORY_VALUES = 200_000  # a line for each failover, for ever
@@ -82,6 +83,7 @@ def document_of(value: object) -> Any:
                 slots=dict(value.slots) or None,
                 retain_slots=sorted(value.retain_slots) or None,
                 released_by=value.released_by,
+                fell_ill=value.fell_ill or None,
             )
         case Request():
             at = None if value.scheduled_at is None else iso_time(value.scheduled_at)
@@ -111,6 +113,7 @@ def _member_document(member: Member) -> dict[str, Any]:
         version=PATRONI_VERSION,
         agent=f"ha {__version__}" if member.is_ha else None,
         vouched=None if member.vouched else False,
+        handicap=member.handicap,
         xlog_location=member.position,
         receive_lsn=member.received,
         replay_lsn=member.replayed,
@@ -236,6 +239,7 @@ def _member(name: str, document: object) -> Member:
         replication_state=optional(fields, "replication_state", str),
         is_ha=(optional(fields, "agent", str) or "").startswith("ha "),
         vouched=optional(fields, "vouched", bool) is not False,
+        handicap=optional(fields, "handicap", str),
         tags=tags_from(optional(fields, "tags", dict) or {}),
         details=_details(fields),
         position=optional_whole(fields, "xlog_location"),
@@ -269,6 +273,7 @@ def _status(document: object) -> Status:
         positions(fields, "slots"),
         frozenset(_name(slot, "a slot") for slot in retained),
         optional(fields, "released_by", str),
+        bool(optional(fields, "fell_ill", bool)),
     )
 
 

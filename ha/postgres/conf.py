@@ -23,6 +23,7 @@ RECOVERY_SETTING = re.compile(
 )
 # With one of these a standby could promote itself, or stop following.
 _ENDS_RECOVERY = re.compile(r"recovery_target\w*|(promote_)?trigger_file|standby_mode")
+NO_STANDBY = "off|false|no|0|local"  # the values of synchronous_commit that wait for none
 _STANDBY_NAMES = "synchronous_standby_names"
 _HEADER = "# Written by ha, which overwrites any change made here.\n"
 _NO_RESTORE = "# For now, nothing is restored from the archive and replay is not delayed.\n"
@@ -42,7 +43,7 @@ def write_configuration(pg: PostgresConfig, replication: Replication) -> bool:
     with _lock, reporting(f"write the configuration in {pg.config_dir}"):
         changed = _supply_missing(pg)
         changed |= write_file(pg.config_dir / MAIN, _main_file(pg, replication), vital=True)
-        changed |= _strip_overrides(pg)
+        changed |= _strip_overrides(pg, synchronous=replication.standby_names is not None)
         for name, lines in _access_files(pg).items():
             if lines:
                 text = _HEADER + "".join(f"{line}\n" for line in lines)
@@ -139,12 +140,14 @@ def _generated(text: str) -> bool:
     return includes_base or text.startswith(_HEADER)
 
 
-def _strip_overrides(pg: PostgresConfig) -> bool:
+def _strip_overrides(pg: PostgresConfig, synchronous: bool) -> bool:
     """ALTER SYSTEM and restore tools write to a file that beats ours."""
     kept, dropped = [], []
     for line in (read_file(pg.data_dir / AUTO) or "").split("\n"):
-        name, _ = parse_line(line) or ("", "")
-        if name in (_STANDBY_NAMES, "restart_after_crash") or RECOVERY_SETTING.fullmatch(name):
+        name, value = parse_line(line) or ("", "")
+        managed = name in (_STANDBY_NAMES, "restart_after_crash")
+        weakens = name == "synchronous_commit" and re.fullmatch(NO_STANDBY, value, re.IGNORECASE)
+        if managed or RECOVERY_SETTING.fullmatch(name) or (synchronous and weakens):
             dropped.append(name)
         else:
             kept.append(line)

@@ -22,6 +22,7 @@ from ha.postgres.conninfo import primary_conninfo
 from ha.postgres.datadir import Kind, inspect
 from ha.postgres.postmaster import Postmaster, kill_leftovers
 from ha.postgres.programs import PostgresError, finish
+from ha.postgres.room import disk_full
 from ha.postgres.session import Session
 from ha.postgres.sight import Sight
 from ha.postgres.slots import logical_failover_parameters
@@ -33,6 +34,7 @@ SQL_TIMEOUT_S = 2.0
 _STANDBY_STATES = ("in archive recovery", "shut down in recovery")
 _REFUSAL = re.compile("too many clients|connection slots|authentication failed|pg_hba.conf")
 _ASLEEP_S = 2.0
+_ROOM_EVERY_S = 0.9
 _SURVEY_EVERY_S = 2.0  # of a stopped server, which only an operator can change
 
 
@@ -65,6 +67,7 @@ class Server:
         self._looking = asyncio.Lock()
         self._complaint = ""
         self._major = 0
+        self._room_at, self._disk_full = float("-inf"), False
         self._asleep_since: float | None = None
 
     @property
@@ -90,9 +93,12 @@ class Server:
                 self._forget_disk()
             if self.postmaster is None and not self._busy and at > self._disk.at + _SURVEY_EVERY_S:
                 await self._survey(at)
+            if at > self._room_at + _ROOM_EVERY_S:
+                self._room_at, self._disk_full = at, await asyncio.to_thread(disk_full, self.pg)
             local = replace(
                 self._disk,
                 at=at,
+                disk_full=self._disk_full,
                 memory=self.memory,
                 upstream=self.wiring.upstream,
                 names_written=self.wiring.names,
@@ -166,7 +172,10 @@ class Server:
         details = dict(self.details)
         if pending := self.sight.pending_restart(pg):
             details |= {"pending_restart": True, "pending_restart_reason": pending}
+        if exempt := self.sight.facts["exempt"]:
+            details["commits_without_standby"] = exempt
         stale = self._written_for is not self.config
+        stale |= self.config.settings.synchronous and self.sight.settings["commits_overridden"]
         if local.role is Role.STANDBY:
             wanted = self.replication(self.wiring)
             stale |= self.sight.facts["conninfo"] != wanted.primary_conninfo

@@ -8,13 +8,14 @@ from ha.config.model import PostgresConfig
 from ha.core.cluster import Fork
 from ha.core.local import Local, Role, Sender
 from ha.postgres import segments, standby_names
+from ha.postgres.conf import NO_STANDBY
 from ha.postgres.session import Session
 from ha.postgres.wal import read_history
 
 Facts = dict[str, Any]
 
 # The order matters: a position is final only if it was read after the WAL receiver was seen gone.
-_LOOK = """
+_LOOK = f"""
 WITH activity AS MATERIALIZED (SELECT * FROM pg_stat_get_activity(NULL))
 SELECT json_build_object(
   'loaded', pg_conf_load_time(),
@@ -39,17 +40,24 @@ SELECT json_build_object(
       'client_addr', client_addr, 'state', sender.state, 'sync_state', sync_state,
       'sync_priority', sync_priority, 'flushed', flush_lsn - '0/0') ORDER BY flush_lsn NULLS FIRST)
     FROM pg_stat_get_wal_senders() sender JOIN activity USING (pid) WHERE datid IS NULL),
+  'exempt', (SELECT json_agg(concat_ws(' in ',
+      coalesce('role ' || nullif(setrole, 0)::regrole, 'every role'),
+      (SELECT 'database ' || datname FROM pg_database WHERE oid = setdatabase)))
+    FROM pg_db_role_setting, unnest(setconfig) setting
+    WHERE NOT recovery AND setting ~* '^synchronous_commit=({NO_STANDBY})$'),
   'slots', (SELECT json_object_agg(slot_name, coalesce(confirmed_flush_lsn, restart_lsn) - '0/0')
     FROM pg_get_replication_slots() WHERE restart_lsn IS NOT NULL AND NOT temporary))
 FROM pg_is_in_recovery() recovery
 """
 # Too slow for every look, and only a reload or a restart changes the answer.
-_SETTINGS = """
+_SETTINGS = f"""
 SELECT json_build_object(
   'postmaster_start_time', pg_postmaster_start_time(),
   'server_version', current_setting('server_version_num')::int,
   'segment_bytes', pg_size_bytes(current_setting('wal_segment_size')),
   'page_bytes', current_setting('wal_block_size')::int,
+  'commits_overridden', EXISTS (SELECT FROM pg_file_settings WHERE name = 'synchronous_commit'
+    AND setting ~* '^({NO_STANDBY})$' AND sourcefile LIKE '%/postgresql.auto.conf'),
   'pending', (SELECT json_object_agg(name, current_setting(name)) FROM pg_settings
               WHERE pending_restart),
   'command_line', (SELECT json_object_agg(name, setting) FROM pg_settings

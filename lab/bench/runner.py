@@ -86,10 +86,13 @@ def run_benchmark(plan: Plan, runs: Path, results: Path, say: Callable[[str], No
         raise LabError(f"--only matches no run; they are named like {planned[0].title!r}.")
     missing = [job for job in chosen if not (job.folder(root) / "report.md").exists()]
     say(f"{len(chosen) - len(missing)} of {len(chosen)} runs are saved in {root}")
-    # Runs that can share a cluster follow one another; loaded ones get one of their own.
+    # Runs that can share a cluster follow one another; loaded ones get one of their own. So does
+    # each crash, since ha takes a second one so soon for a cause that follows the lead.
     groups: dict[str, list[Job]] = {}
     for job in missing:
-        groups.setdefault(repr((job.stand, job.what.pgbench and job.what.name)), []).append(job)
+        apart = job.what is outages.POSTMASTER_KILLED and job.number
+        key = repr((job.stand, job.what.pgbench and job.what.name, apart))
+        groups.setdefault(key, []).append(job)
     command = "lab bench" + " --quick" * plan.quick + " --tls" * plan.tls
     for group in groups.values():
         while group:

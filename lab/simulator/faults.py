@@ -58,6 +58,23 @@ def slow_postgres(world: World, host: Host, lasts: float) -> str:
     return f"{host.name}'s replay and checkpointer run {lasts / 4:g} s late"
 
 
+def fill_disk(world: World, host: Host, lasts: float) -> str:
+    host.postgres.disk_full = True
+    world.loop.after(lasts, setattr, host.postgres, "disk_full", False)
+    return f"{host.name}'s disk is full for {lasts:g} s"
+
+
+def crash_every_primary(world: World, host: Host, lasts: float) -> str:
+    def crash() -> None:
+        for other in world.hosts.values():
+            if other.postgres.writable and not world.healed:
+                other.postgres.kill()
+
+    for second in range(int(lasts)):
+        world.loop.after(second, crash)
+    return f"a query crashes whichever node is the primary, each second for {lasts:g} s"
+
+
 def kill_guard(world: World, host: Host, lasts: float) -> str:
     host.kill_guard()
     return f"{host.name}'s guard is killed"
@@ -193,6 +210,9 @@ def reconfigure(world: World, host: Host, lasts: float) -> str | None:
     world.configure(**{name: value})
     return f"an operator sets {name} to {value}"
 
+
+# These last through a schedule, and the others strike meanwhile.
+AILMENTS: tuple[Fault, ...] = (fill_disk, crash_every_primary)
 
 WEIGHTS: dict[Fault, float] = {
     power_off: 3,

@@ -16,6 +16,7 @@ class Postgres:
         self.host, self.world = host, host.world
         self.replay_delay = 0.0
         self.checkpointer_delay = 0.0
+        self.disk_full = False
         self.term = 0  # the acquisition under which it last became a primary
         self.erase()
         self._reset_process()
@@ -144,6 +145,7 @@ class Postgres:
             ready=self.ready,
             answering=answering,
             closing=self.closing and self.pid is not None,
+            disk_full=self.disk_full,
             timeline=self.wal.timeline,
             position=position,
             upstream=self.upstream,

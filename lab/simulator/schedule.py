@@ -5,7 +5,7 @@ from random import Random
 
 from ha.core.actions import Action, Note
 from ha.core.settings import Settings, SyncMode
-from lab.simulator.faults import WEIGHTS
+from lab.simulator.faults import AILMENTS, WEIGHTS
 from lab.simulator.host import Host
 from lab.simulator.loop import Violation
 from lab.simulator.world import World
@@ -50,6 +50,7 @@ def run(seed: int, nodes: int | None = None) -> Outcome:
     try:
         if world.random.random() < 0.95:
             world.settle()
+        _draw_ailment(world, seed)
         _inject_faults(world)
         world.heal()
         world.settle()
@@ -93,6 +94,13 @@ def _draw_world(seed: int, nodes: int | None) -> World:
         f"{', and a primary never stops' * (not world.fence_works)}"
     )
     return world
+
+
+def _draw_ailment(world: World, seed: int) -> None:
+    random = Random(f"ailment {seed}")
+    if seed % 8 == 0:
+        host = world.hosts[random.choice((world.etcd.view.leader or "a", *world.hosts))]
+        world.say(str(random.choice(AILMENTS)(world, host, random.choice((3, 8)))))
 
 
 def _inject_faults(world: World) -> None:

@@ -151,7 +151,7 @@ class World:
             server.hung, server.replay_delay, server.checkpointer_delay = False, 0, 0
             if host.guard.fired and server.pid == host.guard.pid:
                 server.kill()
-            host.flaky = False
+            host.flaky = server.disk_full = False
             host.retag(Tags())
             host.revive()
         if self.settings.pause:

@@ -22,6 +22,7 @@ EVERY_KIND = [
     faults.Delay("standby", seconds=0.05, jitter=0.05, port=5432),
     faults.Busy(processes=2),
     faults.FullDisk("standby"),
+    faults.ClockStep(),
     faults.QuorumLoss(),
     faults.RevokeLease(),
     faults.Compact(),
@@ -32,7 +33,7 @@ EVERY_KIND = [
 
 @pytest.fixture(scope="module")
 def lab_stand():
-    return Stand(tls=True, small_disk=True, dcs={"ttl": 20, "loop_wait": 1, "retry_timeout": 3})
+    return Stand(profile="field", tls=True, small_disk=True, fake_clock=True)
 
 
 def test_the_list_has_every_kind():

@@ -24,10 +24,10 @@ def test_a_seed_gives_one_schedule_and_it_loads(tmp_path):
     assert saved.stand_from(Stand()).small_disk
 
 
-def test_chaos_draws_every_fault_that_spares_the_keys():
+def test_chaos_draws_every_fault_that_spares_the_clocks_and_the_keys():
     source = chaos.source(1, 180, Stand())
     missing = [kind.NAME for kind in FAULTS.values() if f"faults.{kind.__name__}(" not in source]
-    assert missing == ["etcd-wipe"]
+    assert missing == ["clock-step", "etcd-wipe"]
 
 
 @pytest.mark.parametrize(
