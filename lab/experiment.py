@@ -182,7 +182,7 @@ def _header(what: Experiment, run: Run, seed: int, command: str) -> dict[str, An
 
 def _save_logs(cluster: Cluster, folder: Path, since: datetime) -> None:
     """For the reader only: no figure comes from them."""
-    for node in cluster.nodes:
+    for node in {*cluster.nodes, *cluster.stand.etcd_names}:
         try:
             log = cluster[node].container.logs(since=since.timestamp(), timestamps=True)
         except DockerException as error:

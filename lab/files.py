@@ -15,7 +15,7 @@ PREFIX = f"/service/{SCOPE}/"
 DATA_DIR = "/var/lib/postgresql/data"
 _CA, _CERT, _KEY = (f"/etc/lab/tls/{name}" for name in ("ca.crt", "node.crt", "node.key"))
 _POSTGRES_KEY = "/etc/lab/tls/postgres.key"  # PostgreSQL wants one that only it can read
-_ETCD_QUOTA_BYTES = 64 << 20
+_ETCD_QUOTA_BYTES = 24 << 20
 
 
 def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,6 +66,7 @@ def _etcd(name: str, stand: Stand) -> dict[str, Any]:
         "initial-cluster": ",".join(f"{peer}=http://{peer}:2380" for peer in stand.etcd_names),
         "enable-grpc-gateway": True,  # on by default with flags, but not with a file
         "quota-backend-bytes": _ETCD_QUOTA_BYTES,
+        "snapshot-count": 1000,  # until a snapshot, what filled the quota stays in memory
         "auto-compaction-mode": "periodic",
         "auto-compaction-retention": "10m",
         "log-level": "warn",

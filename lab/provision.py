@@ -86,7 +86,7 @@ def _options(name: str, lab: str, stand: Stand) -> dict[str, Any]:
         return {"command": ["python", "-m", "lab.inside.observer"], "volumes": volumes}
     options: dict[str, Any] = {"command": ["/opt/images/node"], "cap_add": ["NET_ADMIN"]}
     if name in stand.etcd_names:
-        options |= {"mem_limit": "256m", "volumes": ["/var/lib/etcd"]}
+        options |= {"mem_limit": "1g", "volumes": ["/var/lib/etcd"]}
     if name in stand.node_names:
         volumes = [*options.get("volumes", []), f"{lab}-{name}:/var/lib/postgresql"]
         memory = "2g" if stand.small_disk else "1g"

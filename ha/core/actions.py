@@ -191,6 +191,14 @@ class KeepSlots(Action):
 
 
 @dataclass(frozen=True, slots=True)
+class MakeRoom(Action):
+    """Saved forks and directories moved aside give way to the live database."""
+
+    LANE = "room"
+    MAX_BACKOFF = 10.0
+
+
+@dataclass(frozen=True, slots=True)
 class Prove(Action):
     """Gives a flush position that was read after `names` came into force in every process."""
 

@@ -2,7 +2,7 @@
 
 from ha.core import election, follower, key, leader, permit, promises, slots, upkeep
 from ha.core.actions import SERVER, Exit, Note, Revoke
-from ha.core.cluster import MEMBERS
+from ha.core.cluster import MEMBERS, Member
 from ha.core.local import Data
 from ha.core.state import State
 from ha.core.turn import Turn
@@ -25,6 +25,7 @@ def decide(state: State, now: float, wall_time: float) -> Turn:
             upkeep.publish_member(turn)
             upkeep.keep_files(turn)
             upkeep.keep_memory(turn)
+            upkeep.keep_room(turn)
             slots.keep_slots(turn)
     permit.keep_guard(turn)
     if state.stopping:
@@ -50,14 +51,22 @@ def _belongs_here(turn: Turn) -> bool:
         )
         turn.do(Exit(failed=True, reason=reason))
         return False
-    twin = view.members.get(state.name)
-    own_lease = state.lease is not None and view.leases.get(MEMBERS + state.name) == state.lease.id
-    if twin and twin.api_url != state.node.api_url and not own_lease:
-        turn.wait(f"the name {state.name} is in use at {twin.api_url}")
+    if twin := _twin(state):
+        alike = f", which PostgreSQL cannot tell from {state.name}," * (twin.name != state.name)
+        turn.wait(f"the name {twin.name}{alike} is in use at {twin.api_url}")
         if state.stopping:
             turn.do(Exit())
         return False
     return True
+
+
+def _twin(state: State) -> Member | None:
+    """Names that differ only in case or punctuation would share a slot, or count as one voter."""
+    view, own_slot = state.view, slots.slot_name(state.name)
+    if state.lease is not None and view.leases.get(MEMBERS + state.name) == state.lease.id:
+        return None
+    alike = (m for m in view.members.values() if slots.slot_name(m.name) == own_slot)
+    return next((m for m in alike if m.api_url != state.node.api_url), None)
 
 
 def _leave(turn: Turn) -> None:

@@ -177,6 +177,7 @@ class State:
     published_at: float = NEVER
     slots_kept: tuple[object, ...] = ()
     slots_at: float = NEVER
+    room_at: float = NEVER
     slot_seen: dict[str, float] = field(default_factory=dict)
 
     running: dict[str, Action] = field(default_factory=dict)

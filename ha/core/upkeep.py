@@ -8,6 +8,7 @@ from ha.core.actions import (
     Initialize,
     Leased,
     Look,
+    MakeRoom,
     Publish,
     Read,
     Reload,
@@ -71,6 +72,15 @@ def keep_files(turn: Turn) -> None:
     state = turn.state
     if state.local.stale_files and state.local.pid is not None and state.has_view:
         turn.do(Reload())
+
+
+def keep_room(turn: Turn) -> None:
+    """Not during a change of the server: a rewind may be saving a fork."""
+    state = turn.state
+    due = turn.now >= state.room_at + state.settings.loop_wait or state.local.disk_full
+    fresh = state.local.at > state.room_at
+    if due and fresh and state.local.pid is not None and turn.idle(SERVER) and turn.do(MakeRoom()):
+        state.room_at = turn.now
 
 
 def activity(state: State) -> str:

@@ -46,7 +46,8 @@ SELECT json_build_object(
     FROM pg_db_role_setting, unnest(setconfig) setting
     WHERE NOT recovery AND setting ~* '^synchronous_commit=({NO_STANDBY})$'),
   'slots', (SELECT json_object_agg(slot_name, coalesce(confirmed_flush_lsn, restart_lsn) - '0/0')
-    FROM pg_get_replication_slots() WHERE restart_lsn IS NOT NULL AND NOT temporary))
+    FROM pg_get_replication_slots()
+    WHERE restart_lsn IS NOT NULL AND NOT temporary AND wal_status <> 'lost'))
 FROM pg_is_in_recovery() recovery
 """
 # Too slow for every look, and only a reload or a restart changes the answer.

@@ -65,8 +65,9 @@ class Performer:
                 return await self.fence.disarm(server_runs=server.postmaster is not None)
             case do.Prove():
                 return await steering.prove(server, action.names)
-            case do.KeepSlots():
+            case do.MakeRoom():
                 await asyncio.to_thread(make_room, server.pg)
+            case do.KeepSlots():
                 await keep_slots(server.slot_session, server.config, action)
             case do.Remember():
                 await finish(memory.save, server.pg, server.config.name, action.memory)

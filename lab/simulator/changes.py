@@ -230,4 +230,5 @@ STEPS: dict[type, Callable[[Agent, Postgres, Any], Steps]] = {
     actions.Disarm: disarm,
     actions.Reload: no_effect,
     actions.KeepSlots: no_effect,
+    actions.MakeRoom: no_effect,
 }
