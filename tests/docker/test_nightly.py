@@ -49,6 +49,10 @@ def test_other_versions_and_shapes(perform, stand):
             perform(name, cluster)
 
 
+def test_every_field_failure():
+    lab("field")
+
+
 @pytest.mark.parametrize("attempt", [1, 2])
 def test_a_fresh_chaos_seed(attempt):
     lab("chaos", "--minutes", "20")

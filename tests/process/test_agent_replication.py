@@ -132,6 +132,30 @@ def test_alter_system_cannot_void_the_guarantee_in_silence(agents, setting):
     assert a.value(NAMES) == "ANY 1 (b,c)"
 
 
+def test_commits_that_skip_the_standbys_are_stopped_or_named(agents):
+    cluster = agents()
+    a, _ = cluster.start("a", "b")
+    a.sql("ALTER SYSTEM SET synchronous_commit = off")
+    a.sql("SELECT pg_reload_conf()")
+    eventually(lambda: "removing synchronous_commit" in a.log)
+    eventually(lambda: a.value("SHOW synchronous_commit") == "on")
+    a.sql("ALTER DATABASE template1 SET synchronous_commit = local")
+    eventually(lambda: "commits_without_standby" in cluster.json("members/a"))
+    assert "every role in database template1" in cluster.ha("doctor", status=1)
+
+
+def test_a_logical_slot_is_made_only_where_it_can_survive_a_failover(agents):
+    slot = {"type": "logical", "database": "postgres", "plugin": "pgoutput"}
+    parameters = {"wal_level": "logical"}
+    (a,) = agents({"slots": {"feed": slot}, "postgresql": {"parameters": parameters}}).start("a")
+    made = "SELECT 1 FROM pg_replication_slots WHERE slot_name = 'feed'"
+    if int(a.value("SHOW server_version_num")) >= 170000:
+        eventually(lambda: a.sql(made))
+    else:
+        eventually(lambda: "not creating the logical slot feed" in a.log)
+        assert not a.sql(made)
+
+
 def test_an_asynchronous_primary_that_crashes_is_restarted_in_place(agents):
     cluster = agents({"synchronous_mode": False})
     a, b = cluster.start("a", "b")

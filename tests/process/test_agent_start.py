@@ -53,6 +53,9 @@ def test_a_second_node_with_the_same_name_touches_nothing(agents):
     eventually(lambda: "the name a is in use" in twin.log)
     assert twin.stop() == 0
     assert not twin.data.exists()
+    look_alike = cluster.add("A").start()
+    eventually(lambda: "which PostgreSQL cannot tell from A" in look_alike.log)
+    assert not look_alike.data.exists()
     assert str(first.port) in cluster.json("members/a")["conn_url"] and first.passes("/primary")
 
 

@@ -4,9 +4,11 @@ import pytest
 
 from lab import chaos
 from lab.bench.runner import TARGETS, Plan, jobs
+from lab.bundled import experiments_dir
 from lab.errors import LabError
 from lab.experiment import bundled, find, load
 from lab.faults import FAULTS
+from lab.field.runner import kinds
 from lab.stand import Stand
 from lab.workloads import read_script
 
@@ -14,6 +16,13 @@ from lab.workloads import read_script
 def test_every_bundled_experiment_describes_itself():
     assert len(bundled()) >= 9
     assert all(one.description for one in bundled().values())
+
+
+def test_the_field_failures_have_their_right_results_and_names_of_their_own():
+    found = kinds()
+    names = [name for kind in found for name in kind.experiments]
+    assert len(found) == 22 and all(kind.title and kind.right_result for kind in found)
+    assert len(bundled()) == len(names) + len(list(experiments_dir().glob("*.py")))
 
 
 def test_a_seed_gives_one_schedule_and_it_loads(tmp_path):
