@@ -101,17 +101,21 @@ class Host:
                 tar.addfile(entry, io.BytesIO(text.encode()))
         self.container.put_archive("/etc", archive.getvalue())
 
-    def spawn(self, command: Sequence[str], on_line: Callable[[str], None]) -> "Program":
-        return Program(self, command, on_line)
+    def spawn(
+        self, command: Sequence[str], on_line: Callable[[str], None], user: str = "root"
+    ) -> "Program":
+        return Program(self, command, on_line, user)
 
 
 class Program:
     """A command that goes on in a container, with its output read line by line."""
 
-    def __init__(self, host: Host, command: Sequence[str], on_line: Callable[[str], None]) -> None:
+    def __init__(
+        self, host: Host, command: Sequence[str], on_line: Callable[[str], None], user: str
+    ) -> None:
         self.host = host
         wrapped = ["sh", "-c", 'echo $$; exec "$@"', "sh", *command]
-        created = host.api.exec_create(host.container.id, wrapped)
+        created = host.api.exec_create(host.container.id, wrapped, user=user)
         self._stream = host.api.exec_start(created, stream=True)
         lines = lines_of(self._stream)
         self._pid = next(lines, "")

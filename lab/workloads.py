@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,10 +11,11 @@ from lab.bundled import images_dir
 from lab.cluster import Cluster
 from lab.errors import LabError
 from lab.history import Event
-from lab.host import Program
+from lab.host import Program, wait_until
 from lab.provision import in_parallel
 
 LONGEST_RUN_S = 4 * 3600  # clients stop by themselves, should the lab be killed
+_LOAD_TIMEOUT_S = 1800
 _SCRIPT_LIMIT_BYTES = 1 << 20
 _ID_RANGES = """
 SELECT coalesce(json_agg(json_build_array(first, last) ORDER BY first), '[]') FROM (
@@ -36,9 +38,9 @@ class Workloads:
         leader.sql((images_dir() / "workload.sql").read_text())
         cluster.wait_replayed()
 
-    def start(self, host: str, module: str, *arguments: str) -> Program:
+    def start(self, host: str, module: str, *arguments: str, user: str = "root") -> Program:
         command = ["python", "-m", f"lab.inside.{module}", *arguments]
-        program = self._cluster[host].spawn(command, self._take)
+        program = self._cluster[host].spawn(command, self._take, user)
         self._programs.append(program)
         return program
 
@@ -73,8 +75,13 @@ class Workloads:
         if leader.sql("SELECT to_regclass('pgbench_branches')"):
             return
         initialize = self._pgbench("-i", "-q", "-I", "dtGvp", "-s", scale)
-        cluster["client"].run(*initialize, timeout_s=55)
+        said: deque[str] = deque(maxlen=1)
+        program = cluster["client"].spawn(initialize, said.append)
+        wait_until(lambda: not program.running, _LOAD_TIMEOUT_S, "pgbench did not load its tables")
+        if not "".join(said).startswith("done in"):
+            raise LabError(f"pgbench did not load its tables: {''.join(said)}")
         leader.sql("CHECKPOINT")
+        cluster.wait_healthy(_LOAD_TIMEOUT_S)
         cluster.wait_replayed()
 
     def pgbench(self, clients: int, script: Path | None) -> None:
@@ -101,11 +108,12 @@ class Workloads:
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        in_parallel(lambda program: program.signal("STOP"), self._programs)
+        programs = list(self._programs)
+        in_parallel(lambda program: program.signal("STOP"), programs)
         try:
             yield
         finally:
-            in_parallel(lambda program: program.signal("CONT"), self._programs)
+            in_parallel(lambda program: program.signal("CONT"), programs)
 
     def ids_on(self, node: str) -> list[list[int]]:
         ranges: list[list[int]] = json.loads(self._cluster[node].sql(_ID_RANGES))

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import stat
 import threading
 from dataclasses import dataclass
 
@@ -49,6 +50,7 @@ def write_configuration(pg: PostgresConfig, replication: Replication) -> bool:
                 text = _HEADER + "".join(f"{line}\n" for line in lines)
                 changed |= write_file(pg.config_dir / name, text, vital=True)
         _back_up(pg)
+        _share_like_the_data(pg)
     return changed
 
 
@@ -164,3 +166,11 @@ def _back_up(pg: PostgresConfig) -> None:
             write_file(pg.data_dir / f"{name}.backup", read_file(pg.config_dir / name) or "")
         except OSError as error:
             log.warning("cannot back up %s: %s", name, error)
+
+
+def _share_like_the_data(pg: PostgresConfig) -> None:
+    """Where the group may read the data, a backup made through it must include these files too."""
+    if stat.S_IMODE(pg.data_dir.stat().st_mode) == 0o750:
+        for path in (*pg.data_dir.glob("*.conf"), *pg.data_dir.glob("*.conf.backup")):
+            if not path.is_symlink() and stat.S_IMODE(path.stat().st_mode) == 0o600:
+                path.chmod(0o640)

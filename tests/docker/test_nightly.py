@@ -49,6 +49,11 @@ def test_other_versions_and_shapes(perform, stand):
             perform(name, cluster)
 
 
+@pytest.mark.parametrize("name", ["timings-small", "timings-large"])
+def test_timings(name):
+    lab("experiment", name)
+
+
 def test_every_field_failure():
     lab("field")
 

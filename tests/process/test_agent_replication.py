@@ -141,7 +141,7 @@ def test_commits_that_skip_the_standbys_are_stopped_or_named(agents):
     eventually(lambda: a.value("SHOW synchronous_commit") == "on")
     a.sql("ALTER DATABASE template1 SET synchronous_commit = local")
     eventually(lambda: "commits_without_standby" in cluster.json("members/a"))
-    assert "every role in database template1" in cluster.ha("doctor", status=1)
+    assert "every role in database template1" in cluster.ha("doctor", status=4)
 
 
 def test_a_logical_slot_is_made_only_where_it_can_survive_a_failover(agents):

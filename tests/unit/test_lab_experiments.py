@@ -20,9 +20,8 @@ def test_every_bundled_experiment_describes_itself():
 
 def test_the_field_failures_have_their_right_results_and_names_of_their_own():
     found = kinds()
-    names = [name for kind in found for name in kind.experiments]
     assert len(found) == 22 and all(kind.title and kind.right_result for kind in found)
-    assert len(bundled()) == len(names) + len(list(experiments_dir().glob("*.py")))
+    assert len(bundled()) == sum(len(load(path)) for path in experiments_dir().rglob("*.py"))
 
 
 def test_a_seed_gives_one_schedule_and_it_loads(tmp_path):

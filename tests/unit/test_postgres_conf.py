@@ -40,6 +40,13 @@ def test_the_original_becomes_the_base_once_and_a_repeat_touches_nothing(pg):
     assert in_force(pg)["work_mem"] == "9MB"
 
 
+@pytest.mark.parametrize(("directory", "file"), [(0o700, 0o600), (0o750, 0o640)])
+def test_the_group_may_read_the_files_only_if_it_may_read_the_data(pg, directory, file):
+    pg.data_dir.chmod(directory)
+    write_configuration(pg, STREAMING)
+    assert (pg.data_dir / "postgresql.conf").stat().st_mode & 0o777 == file
+
+
 def test_a_lost_base_file_comes_from_its_backup_and_never_includes_itself(pg):
     write_configuration(pg, STREAMING)
     (pg.data_dir / "postgresql.base.conf").unlink()
