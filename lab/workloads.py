@@ -128,8 +128,11 @@ def read_script(path: Path) -> str:
     try:
         if path.stat().st_size > _SCRIPT_LIMIT_BYTES:
             raise LabError(f"{path} is larger than 1 MiB.")
-        return path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise LabError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise LabError(f"{path} is not UTF-8 text: save it as UTF-8.") from error
+    if "\0" in text or not text.strip():
+        raise LabError(f"{path} is empty, or is not UTF-8 text.")
+    return text

@@ -1,7 +1,6 @@
 """A command's way to etcd and to the members' REST ports."""
 
 import asyncio
-import json
 import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -11,6 +10,7 @@ from typing import Any
 from urllib.parse import urljoin
 
 import aiohttp
+import orjson
 
 from ha.cli.output import Exit, Refusal, progress, without_login
 from ha.cli.survey import Node, Survey, dig
@@ -49,8 +49,8 @@ class Reply:
 
     def document(self) -> dict[str, Any]:
         try:
-            return dig(json.loads(self.text), dict) or {}
-        except (ValueError, RecursionError):
+            return dig(orjson.loads(self.text), dict) or {}
+        except ValueError:
             return {}
 
 

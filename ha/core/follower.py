@@ -151,7 +151,7 @@ def _bootstrap(turn: Turn) -> None:
         turn.wait("waiting for etcd")
     elif view.system_id == "" and view.leases.get(INITIALIZE) == lease.id:
         turn.do(Initialize(reason="creating a new cluster: this node won /initialize"))
-    elif view.system_id is not None or view.leader or with_data:
+    elif INITIALIZE in view.revisions or view.leader or with_data:
         turn.wait("the data directory is empty: waiting for a leader to clone from")
     elif not state.node.may_bootstrap or state.node.tags.failover_priority <= 0:
         turn.wait("there is no cluster yet, and this node's configuration may not create one")

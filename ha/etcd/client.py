@@ -159,13 +159,6 @@ class EtcdClient:
             raise LeaseGone(f"etcd lease {lease:x} is gone")
         return ttl
 
-    async def time_to_live(self, lease: int, timeout: float) -> int:
-        """Returns the whole seconds that are left, or raises `LeaseGone`."""
-        ttl = await self._run(self._hedge("lease/timetolive", {"ID": str(lease)}, _ttl), timeout)
-        if ttl < 0:
-            raise LeaseGone(f"etcd lease {lease:x} is gone")
-        return ttl
-
     async def revoke(self, lease: int, timeout: float) -> None:
         """Ends the lease and deletes its keys. One that is already gone is no error."""
         with suppress(LeaseGone):

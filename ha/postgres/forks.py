@@ -71,6 +71,8 @@ def _load(path: Path) -> Fork | None:
     try:
         if noted["version"] != _VERSION:
             raise ValueError(f"it is of version {noted['version']}")
+        if not noted["spans"] or noted["segment_bytes"] <= 0:
+            raise ValueError("it lists no WAL")
         return Fork(
             path,
             datetime.fromisoformat(noted["saved_at"]),
@@ -84,7 +86,7 @@ def _load(path: Path) -> Fork | None:
                 for span in noted["spans"]
             ),
         )
-    except (AttributeError, KeyError, TypeError, ValueError, PostgresError) as error:
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError, PostgresError) as error:
         log.warning("skipping %s, whose manifest cannot be read: %r", path, error)
         return None
 

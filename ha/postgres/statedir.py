@@ -44,7 +44,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
     try:
         if isinstance(value := json.loads(text), dict):
             return value
-    except ValueError:
+    except (ValueError, RecursionError):
         pass
     log.warning("ignoring %s, which is not a JSON object", path)
     return None

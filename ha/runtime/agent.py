@@ -28,6 +28,7 @@ from ha.runtime.perform import Performer
 
 log = logging.getLogger(__name__)
 
+_STALL_S = 0.5
 _TIMER_STEP_S = 0.001  # a timer may be early by this much, which would waste a turn
 
 
@@ -49,6 +50,7 @@ class Agent:
         self._lanes: dict[str, asyncio.Task[object]] = {}
         self._waiters: list[tuple[Callable[[], bool], asyncio.Event]] = []
         self._timer: asyncio.Handle | None = None
+        self._due = float("inf")
         self._poked = False
         self._configuring = asyncio.Lock()
 
@@ -120,7 +122,10 @@ class Agent:
             return
         try:
             now = self.decided_at = clock.now()
+            if now > self._due + _STALL_S:
+                log.warning("the agent did not run for %.1f s: frozen, or starved", now - self._due)
             turn = decide(self.state, now, time.time())
+            self._due = turn.wake_at
             self._timer = self._loop.call_later(turn.wake_at - now + _TIMER_STEP_S, self._turn)
             for action in turn.actions:
                 self._start(action, now)

@@ -128,14 +128,12 @@ async def test_life_of_a_lease(client):
     lease = await client.grant(30, PATIENCE_S)
     assert (await put(client, "/leased", lease=lease)).listing.values[0].lease == lease
     assert await client.keep_alive(lease, PATIENCE_S) == 30
-    assert 20 < await client.time_to_live(lease, PATIENCE_S) <= 30
 
     await client.revoke(lease, PATIENCE_S)
     await client.revoke(lease, PATIENCE_S)
     assert (await client.read("/leased", PATIENCE_S)).values == ()
-    for call in (client.keep_alive, client.time_to_live):
-        with pytest.raises(LeaseGone):
-            await call(lease, PATIENCE_S)
+    with pytest.raises(LeaseGone):
+        await client.keep_alive(lease, PATIENCE_S)
     with pytest.raises(LeaseGone):
         await put(client, "/leased", lease=lease)
 
