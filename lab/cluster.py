@@ -104,13 +104,18 @@ class Cluster:
             leads = "pg_isready -q -h proxy -U postgres"
             wait_until(lambda: self["client"].succeeds(leads), 30, "HAProxy found no primary")
 
-    def _require_etcd_password(self) -> None:
+    def wait_for_etcd(self, login: bool = True) -> None:
+        """Until every member that runs has caught up with etcd's leader."""
+
         def answers() -> bool:
             with suppress(CommandFailed):
-                return bool(self.etcdctl("endpoint", "health", login=False, timeout_s=2) or True)
+                return bool(self.etcdctl("endpoint", "health", login=login, timeout_s=2) or True)
             return False
 
-        wait_until(answers, 30, "etcd did not start")
+        wait_until(answers, 60, "Not every etcd member was healthy")
+
+    def _require_etcd_password(self) -> None:
+        self.wait_for_etcd(login=False)
         self.etcdctl("user", "add", f"root:{self.password}", login=False)
         self.etcdctl("auth", "enable", login=False)
 

@@ -213,6 +213,7 @@ class Run:
         self.heal()
         self.wait_for_writes()
         self.cluster.wait_healthy(timeout_s)
+        self.cluster.wait_for_etcd()
 
     def _recover(self) -> None:
         self.stop_timing()
