@@ -5,7 +5,7 @@ from dataclasses import replace
 from ha.core import promises, voters
 from ha.core.actions import SERVER, Write
 from ha.core.cluster import FAILOVER, INITIALIZE, SYNC, Request, Sync
-from ha.core.key import key_changes
+from ha.core.key import key_changes, lost_wal
 from ha.core.local import NO_WAIT, Role, Takeover
 from ha.core.messages import Seal
 from ha.core.permit import safe_until
@@ -21,8 +21,6 @@ from ha.core.ranking import blocked, is_ahead, my_turn
 from ha.core.standbys import names_for
 from ha.core.state import Claim, Election
 from ha.core.turn import Turn
-
-WAL_PAGE = 8192
 
 
 def stand(turn: Turn, election: Election) -> None:
@@ -89,7 +87,7 @@ def _stand_without_voters(turn: Turn, election: Election) -> None:
 def _stand_again(turn: Turn, election: Election, sync: Sync) -> None:
     """The node that `/sync` names holds every commit, unless its disk went back in time."""
     state = turn.state
-    local, recorded = state.local, state.view.status.position
+    local = state.local
     if local.role is not Role.PRIMARY:
         if sync.voters and not turn.reached(election.began + state.settings.patience):
             turn.wait("letting the voters go first")
@@ -98,8 +96,6 @@ def _stand_again(turn: Turn, election: Election, sync: Sync) -> None:
     if local.position is None or (local.role is Role.STANDBY and not local.drained):
         turn.wait("PostgreSQL is still replaying its WAL")
         return
-    # A flush that ended on a page boundary may have cut a record that was never completed.
-    slack = 0 if recorded % WAL_PAGE else state.settings.maximum_lag_on_failover
     # Only what happened since this node acquired speaks against it; the election voided the rest.
     view = state.view
     outvoted = view.history and view.history[-1].new_leader not in (None, state.name)
@@ -111,7 +107,7 @@ def _stand_again(turn: Turn, election: Election, sync: Sync) -> None:
     ahead = [name for name, r in rivals.items() if is_ahead(r, state, True)]
     if local.role is Role.PRIMARY:  # it moves on, so a later report proves nothing
         ahead = [name for name, r in rivals.items() if r.timeline > local.timeline]
-    if local.position < recorded - slack or (not outvoted and local.timeline < state.view.timeline):
+    if lost_wal(state) or (not outvoted and local.timeline < state.view.timeline):
         blocked(turn, "its data is older than what it once published", "all since then")
     elif ahead:
         blocked(turn, f"{ahead[0]} is ahead of this node", f"those that only {ahead[0]} holds")
@@ -180,7 +176,7 @@ def acquire(turn: Turn, election: Election, sync: Sync | None = None) -> None:
         sync = sync or Sync(state.name)
         others = view.sync.voters - {state.name} if view.sync else frozenset()
         first_names = names_for(settings, others)
-    changes = key_changes(state, lease.id, sync)
+    changes = key_changes(state, lease.id, sync, state.local.position)
     if view.request:
         changes[FAILOVER] = Request()
     if not turn.do(Write(election.basis, changes, reason=f"taking the lead: {election.cause}")):

@@ -18,8 +18,12 @@ from ha.core.local import Data, Role
 from ha.core.state import NEVER, State, Tenure
 from ha.core.turn import Turn
 
+WAL_PAGE = 8192
 
-def key_changes(state: State, lease: int, sync: Sync | None) -> dict[str, object]:
+
+def key_changes(
+    state: State, lease: int, sync: Sync | None, position: int | None
+) -> dict[str, object]:
     """What every transaction that writes the leader key writes with it."""
     changes: dict[str, object] = {
         LEADER: Leased(state.name, lease),
@@ -28,11 +32,20 @@ def key_changes(state: State, lease: int, sync: Sync | None) -> dict[str, object
     if sync is not None or SYNC in state.view.revisions:
         changes[SYNC] = sync
     # The last leader's position may include WAL that no commit waited for, and that is now void.
+    # The new one is what `lost_wal` holds this node to.
     status = state.view.status
-    position = min(status.position, state.local.position or status.position)
-    if status.released_by or position < status.position:
+    position = position or status.position
+    if status.released_by or position != status.position:
         changes[STATUS] = replace(status, position=position, released_by=None, fell_ill=False)
     return changes
+
+
+def lost_wal(state: State) -> bool:
+    """Whether this leader's WAL ends before the position that it was elected at, or published."""
+    recorded = state.view.status.position
+    # A flush that ended on a page boundary may have cut a record that was never completed.
+    slack = 0 if recorded % WAL_PAGE else state.settings.maximum_lag_on_failover
+    return (state.local.position or 0) < recorded - slack
 
 
 def holds_key(turn: Turn, tenure: Tenure) -> bool:
@@ -48,7 +61,7 @@ def holds_key(turn: Turn, tenure: Tenure) -> bool:
         sync = view.sync
         if sync is None or not sync.leader:
             sync = Sync(state.name) if state.settings.synchronous else None
-        changes = key_changes(state, lease.id, sync)
+        changes = key_changes(state, lease.id, sync, tenure.last_position)
         turn.do(Write(view.basis, changes, reason=f"writing the leader key again: {why}"))
     return False
 

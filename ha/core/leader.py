@@ -20,9 +20,9 @@ from ha.core.cluster import (
 )
 from ha.core.endings import chosen_ending, forced_ending, step_down
 from ha.core.follower import launch, restart_if_asked
-from ha.core.key import holds_key
+from ha.core.key import holds_key, lost_wal
 from ha.core.local import Role
-from ha.core.state import Tenure
+from ha.core.state import Ending, Tenure
 from ha.core.turn import Turn
 
 WATCHFUL_LOOK = 0.1  # while a voter is falling behind
@@ -69,6 +69,11 @@ def _become_primary(turn: Turn, tenure: Tenure) -> None:
             tenure.promoting |= launch(turn, StartPrimary(until, names, reason=reason))
     elif local.position is None:
         return
+    elif lost_wal(state):
+        if local.drained:
+            reason = "its WAL ends before the position that it had reached"
+            tenure.ending = Ending(reason, hand_over=True, stand_back=True)
+            turn.reached(turn.now + 0.001)
     elif state.node.has_pre_promote and not tenure.prepared:
         turn.do(PrePromote(reason="running pre_promote"))
     elif permit.guard_agrees(state, tenure):

@@ -16,6 +16,7 @@ from ha.postgres.lsn import format_lsn
 from ha.postgres.postmaster import Postmaster
 from ha.postgres.programs import PostgresError, finish, run
 from ha.postgres.rewind import rewind
+from ha.postgres.seams import mend_seams
 from ha.postgres.server import Server, Wiring
 from ha.postgres.steering import checkpoint
 
@@ -28,6 +29,7 @@ _SESSIONS_END_S = 3.0
 async def start_standby(server: Server, wiring: Wiring) -> None:
     await finish(write_pgpass, server.pg)
     await server.write(wiring)
+    await finish(mend_seams, server.pg)
     await server.launch(standby=True)
 
 
@@ -42,6 +44,7 @@ async def start_primary(
 async def rejoin(server: Server, action: Rejoin) -> None:
     pg, leader = server.pg, action.leader
     await server.write(server.wiring)  # crash recovery reads these files
+    await finish(mend_seams, pg)
     if action.may_rewind:
         await finish(memory.withdraw_voucher, pg)
         fork = await rewind(pg, leader.conn_url)

@@ -17,6 +17,7 @@ from ha.postgres.conf import restore_command
 from ha.postgres.divergence import Diverged, compare_running, lacks_wal
 from ha.postgres.lsn import history_name
 from ha.postgres.programs import BULK_TIMEOUT_S, PostgresError, finish, run
+from ha.postgres.seams import mend_seams
 from ha.postgres.server import SQL_TIMEOUT_S, Server, Wiring
 from ha.postgres.session import Session
 from ha.postgres.sight import Facts, blocked_by_query, receiver_gone, restores
@@ -123,6 +124,7 @@ async def promote(server: Server, names: StandbyNames | None) -> None:
     local, postmaster = server.last_look, server.postmaster
     if postmaster is None:
         raise PostgresError("PostgreSQL has stopped")
+    await finish(mend_seams, server.pg, local.replayed or 0)
     await _fetch_later_histories(server.pg, local.timeline)
     # While no commit could be acknowledged, the real names may arrive during the promotion.
     harmless = local.detached and (local.names_in_force.blocks_writes or names is None)

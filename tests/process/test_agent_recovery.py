@@ -5,7 +5,9 @@ from contextlib import ExitStack
 
 import psutil
 import psycopg
+import pytest
 
+from ha.postgres.lsn import parse_lsn, segment_name
 from tests.support.agents import eventually
 
 
@@ -138,3 +140,28 @@ def test_a_promotion_skips_the_timelines_that_the_archive_knows(agents, tmp_path
     assert cluster.wait_whole() is b and b.status()["timeline"] == 3
     assert b.http("/switchover", "POST", {"leader": "b"})[0] == 200
     eventually(lambda: [entry[0] for entry in cluster.json("history")] == [3])
+
+
+@pytest.mark.parametrize("restarts", [False, True], ids=["promoted", "restarted"])
+def test_a_half_streamed_first_segment_of_a_timeline_hides_no_commit(agents, restarts):
+    """What a standby holds if a new primary dies while it streams that segment again."""
+    cluster = agents()
+    a, b = cluster.start("a", "b")
+    a.sql("CREATE TABLE t AS SELECT generate_series(1, 50000) AS n")
+    a.sql("INSERT INTO t VALUES (0)")
+    a.process.kill()
+    b.process.send_signal(signal.SIGSTOP)
+    kill_postmaster(a)
+    eventually(lambda: not b.sql("SELECT 1 FROM pg_stat_wal_receiver WHERE status = 'streaming'"))
+    eventually(lambda: b.value("SELECT pg_last_wal_replay_lsn() = pg_last_wal_receive_lsn()"))
+    switch = b.value("SELECT pg_last_wal_replay_lsn()::text")
+    wal, name = b.data / "pg_wal", segment_name(1, parse_lsn(switch), 1 << 24)
+    begun = (wal / name).read_bytes()[: 128 << 10]
+    (wal / f"00000002{name[8:]}").write_bytes(begun.ljust(1 << 24, b"\0"))
+    (wal / "00000002.history").write_text(f"1\t{switch}\tno recovery target specified\n")
+    eventually(lambda: "new target timeline is 2" in b.log)
+    if restarts:
+        kill_postmaster(b)
+    b.process.send_signal(signal.SIGCONT)
+    assert cluster.leader(other_than=a).value("SELECT count(*) FROM t") == 50001
+    assert "completed the WAL segment" in b.log and "PANIC" not in b.log

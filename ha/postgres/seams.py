@@ -1,0 +1,66 @@
+"""Mends the WAL where two timelines meet.
+
+A new timeline's first segment repeats the old one's up to the switch, and a standby streams it
+again from the segment's start. If the primary dies just then, the half-filled file hides the
+complete one. A promotion panics on it, and a restart forgets WAL that the standby had confirmed.
+"""
+
+import logging
+import os
+import re
+import struct
+from itertools import combinations
+from pathlib import Path
+
+from ha.config.model import PostgresConfig
+from ha.postgres.files import entries
+from ha.postgres.lsn import segment_name
+from ha.postgres.programs import reporting
+from ha.postgres.segments import SEGMENT
+from ha.postgres.wal import read_history
+
+log = logging.getLogger(__name__)
+
+_HISTORY = re.compile(r"[0-9A-F]{8}\.history")
+_PAGE_ADDRESS = struct.Struct("=8xQ")
+_PAGE_BYTES = struct.Struct("=36xI")  # in a segment's first page
+
+
+def mend_seams(pg: PostgresConfig, replayed: int = 0) -> None:
+    """Safe under a running standby. What lies before `replayed` is known to be whole."""
+    directory = pg.data_dir / "pg_wal"
+    with reporting(f"mend the WAL in {directory}"):
+        names = {path.name for path in entries(directory)}
+        newest = max((int(name[:8], 16) for name in names if _HISTORY.fullmatch(name)), default=0)
+        segment = max(filter(SEGMENT.fullmatch, names), default=None)  # the last to be recycled
+        if not newest or not segment or not (size := (directory / segment).stat().st_size):
+            return
+        ends = [(s.timeline, s.lsn) for s in read_history(pg, newest) if s.lsn >= replayed]
+        ends = [(old, end) for old, end in ends if segment_name(old, end, size) in names]
+        for (old, end), (new, _) in combinations([*ends, (newest, 0)], 2):
+            source, target = (segment_name(timeline, end, size) for timeline in (old, new))
+            if target in names and _fill(directory / target, directory / source, end, size):
+                log.warning("completed the WAL segment %s from %s", target, source)
+
+
+def _fill(target: Path, source: Path, switch: int, segment_bytes: int) -> bool:
+    length = switch % segment_bytes
+    first, changed = switch - length, False
+    with source.open("rb") as old, target.open("r+b") as new:
+        whole, present = old.read(length), new.read(length)
+        if whole == present or not _is_page(whole, first):
+            return False
+        (page_bytes,) = _PAGE_BYTES.unpack_from(whole)
+        for at in range(0, length, page_bytes):
+            right, found = whole[at : at + page_bytes], present[at : at + page_bytes]
+            unfinished = not _is_page(found, first + at) or right.startswith(found.rstrip(b"\0"))
+            if right != found and unfinished and _is_page(right, first + at):
+                os.pwrite(new.fileno(), right, at)
+                changed = True
+        os.fsync(new.fileno())
+    return changed
+
+
+def _is_page(page: bytes, position: int) -> bool:
+    """Unwritten pages hold zeros, or a recycled file's earlier positions."""
+    return len(page) > _PAGE_ADDRESS.size and _PAGE_ADDRESS.unpack_from(page) == (position,)
