@@ -21,6 +21,7 @@ _IDLE_CONNECTION_S = 60
 _LOGIN_PATIENCE_S = 0.5  # a login that has taken longer may have gone to a dead member
 _LOGIN_TIMEOUT_S = 10.0
 _DOUBT_TOKEN_AFTER_S = 2.0
+_FINISH_WITHIN_S = 1.0
 # gRPC's InvalidArgument, NotFound, PermissionDenied, ResourceExhausted, FailedPrecondition and
 # OutOfRange. Some messages with those codes speak of one member only, so another may accept.
 _REFUSAL_CODES = (3, 5, 7, 8, 9, 11)
@@ -42,6 +43,7 @@ class Gateway:
         self._token: str | None = None  # empty once etcd has said that it needs none
         self._logins: set[asyncio.Task[None]] = set()
         self._login_started = 0.0
+        self._finishing: set[asyncio.Task[None]] = set()
         self.unanswered_since: float | None = None  # kept by `Hedge`, across requests
         secure = any(url.startswith("https:") for url in config.urls)
         self._session = aiohttp.ClientSession(
@@ -54,9 +56,20 @@ class Gateway:
         )
 
     async def close(self) -> None:
-        for login in self._logins:
-            login.cancel()
+        for task in (*self._logins, *self._finishing):
+            task.cancel()
         await self._session.close()
+
+    @property
+    def logging_in(self) -> bool:
+        """A login is under way, and is not yet overdue."""
+        return now() - self._login_started < _LOGIN_PATIENCE_S * len(self._logins) ** 2
+
+    def let_finish(self, request: asyncio.Task[None]) -> None:
+        """Cancelling closes the connection, and TLS handshakes would slow a slow etcd further."""
+        self._finishing.add(request)
+        request.add_done_callback(self._finishing.discard)
+        asyncio.get_running_loop().call_later(_FINISH_WITHIN_S, request.cancel)
 
     async def call(self, member: Member, path: str, body: Json) -> Json:
         """Sends one request, logging in first if the token is missing or has expired."""
@@ -98,7 +111,7 @@ class Gateway:
         # Checking a password costs etcd about 100 ms of CPU, even if the caller has left, and
         # enough retries would keep it from ever answering one. So requests share a login, it runs
         # to its end, and each further one waits longer.
-        if now() - self._login_started >= _LOGIN_PATIENCE_S * len(self._logins) ** 2:
+        if not self.logging_in:
             self._start_login(member, login)
         done, _ = await asyncio.wait(self._logins, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()

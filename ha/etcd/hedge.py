@@ -46,6 +46,7 @@ class Hedge(Generic[T]):
         self._writes = writes
         self._outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._harmless: set[asyncio.Task[None]] = set()  # copies that change no key
         self._errors: dict[Member, EtcdError] = {}
         self._failed = {member: asyncio.Event() for member in members}
         self._pending: dict[Member, tuple[int, float]] = {}  # the last copy's Raft term and time
@@ -57,8 +58,12 @@ class Hedge(Generic[T]):
         try:
             await asyncio.wait([self._outcome], timeout=timeout)
         finally:
+            answered = self._outcome.done()
             for task in self._tasks:
-                task.cancel()
+                if answered and task in self._harmless:
+                    self._gateway.let_finish(task)
+                else:
+                    task.cancel()
         if self._outcome.done():
             self._gateway.unanswered_since = None
             return self._outcome.result()
@@ -74,6 +79,7 @@ class Hedge(Generic[T]):
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
+        self._harmless.discard(task)
         if not task.cancelled() and (bug := task.exception()) and not self._outcome.done():
             self._outcome.set_exception(bug)
 
@@ -89,7 +95,9 @@ class Hedge(Generic[T]):
         copies: list[asyncio.Task[None]] = []
         probes: list[asyncio.Task[None]] = []
         while True:
-            if self._is_due(member):
+            if copies and self._gateway.logging_in:
+                pass  # the copies would only pile up, and then all open connections at once
+            elif self._is_due(member):
                 self._start_bounded(copies, self._send_copy(member))
             else:
                 self._start_bounded(probes, self._probe(member, copies))
@@ -104,6 +112,8 @@ class Hedge(Generic[T]):
         if len(tasks) >= _IN_FLIGHT_PER_MEMBER:
             tasks.pop(1).cancel()  # never the oldest: a slow member will answer that one first
         tasks.append(self._start(work))
+        if not self._writes:
+            self._harmless.add(tasks[-1])
 
     def _is_due(self, member: Member) -> bool:
         if not self._writes or member not in self._pending:

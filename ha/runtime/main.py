@@ -53,5 +53,6 @@ async def _run(configuration: Configuration) -> None:
 def _report_unless_hang_up(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     """HAProxy ends each TLS check with a reset, which uvloop would log with a traceback."""
     transport = context.get("transport")
-    if transport is None or not transport.is_closing():
+    closed = "the handler is closed" in str(context.get("exception"))
+    if transport is None or not (closed or transport.is_closing()):
         loop.default_exception_handler(context)

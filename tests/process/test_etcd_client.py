@@ -203,6 +203,20 @@ async def test_a_slow_member_is_not_flooded_with_writes(single):
         assert 1 <= paths.count("kv/txn") <= 1 + (time.monotonic() - began)
 
 
+async def test_a_copy_that_came_second_keeps_its_connection(single):
+    connections = set()
+
+    async def slow(request):
+        connections.add(request.transport)
+        await asyncio.sleep(0.2)
+        return web.json_response({"header": {"revision": "1"}})
+
+    async with web_server(slow) as url, EtcdClient(EtcdConfig((url,))) as client:
+        await client.read("/", PATIENCE_S)
+        await asyncio.sleep(0.3)
+        assert len(connections) > 1 and not any(one.is_closing() for one in connections)
+
+
 async def test_a_refusal_is_not_definite_while_another_copy_is_unanswered(single):
     async def silent(_):
         await asyncio.sleep(PATIENCE_S)
