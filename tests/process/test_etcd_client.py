@@ -209,7 +209,7 @@ async def test_a_copy_that_came_second_keeps_its_connection(single):
     async def slow(request):
         connections.add(request.transport)
         await asyncio.sleep(0.2)
-        return web.json_response({"header": {"revision": "1"}})
+        return web.json_response({"header": {"revision": "1", "cluster_id": "1"}})
 
     async with web_server(slow) as url, EtcdClient(EtcdConfig((url,))) as client:
         await client.read("/", PATIENCE_S)
