@@ -15,8 +15,11 @@ PYTEST := $(UNPRIVILEGED) $(BIN)/pytest
 demo: .venv/installed
 	$(BIN)/lab experiment partition-leader
 
-test: lint programs image
-	$(PYTEST) -m "not slow"
+# The tests that start no server run while the image is built.
+test: lint programs
+	$(MAKE) image & building=$$!; $(PYTEST) tests/unit tests/simulation; tests=$$?; \
+		wait $$building && exit $$tests
+	$(PYTEST) -m "not slow" --durations=15 tests/process tests/docker
 
 # The report is written even when a test fails, since that is when it is read.
 chaos: lint programs image

@@ -7,7 +7,7 @@ from lab.api import Run, experiment, faults
 from lab.field.steps import PROMPTLY_S, expect_no_outage
 
 LITTLE_WAL = {"wal_keep_size": "16MB", "max_slot_wal_keep_size": "16MB"}
-SWITCH = "SELECT pg_switch_wal() FROM pg_logical_emit_message(false, '', '')\n"
+SWITCH = "SELECT pg_switch_wal() FROM pg_logical_emit_message(false, '', '')"
 
 
 def expect_noticed(run: Run, node: str) -> None:
@@ -39,9 +39,15 @@ def wal_recycled(run: Run) -> None:
     run.inject(faults.Partition(node, peers="nodes", port=5432, refuse=True))
     run.sleep(1)
     expect_noticed(run, node)
-    needed = run.cluster[run.leader].sql("SELECT pg_walfile_name(pg_current_wal_lsn())")
+    leader = run.cluster[run.leader]
+    needed = leader.sql("SELECT pg_walfile_name(pg_current_wal_lsn())")
+    for _ in range(4):
+        leader.sql(SWITCH)
+    now = leader.sql("SELECT pg_current_wal_lsn()")
+    past = f"SELECT bool_and(flush_lsn > '{now}') FROM pg_stat_replication"
+    run.wait(lambda: leader.sql(past) == "t", "The other standbys, who must keep their WAL, lag")
     gone = f"SELECT count(*) = 0 FROM pg_ls_waldir() WHERE name = '{needed}'"
-    run.inject(faults.Sql("leader", "WAL recycled", (3 * SWITCH + "CHECKPOINT\n") * 3, gone))
+    run.inject(faults.Sql("leader", "WAL recycled", "CHECKPOINT\nCHECKPOINT", gone))
     with run.expecting("It is repaired"):
         run.settle(60)
     expect_no_outage(run)
