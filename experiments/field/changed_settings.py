@@ -1,6 +1,6 @@
 """Settings are changed behind the agent's back
 
-The guarantee holds, or the voters are withdrawn and the agent says so.
+The guarantee holds, or the voters are withdrawn, so that nobody takes over.
 """
 
 from lab.api import Run, experiment, faults
@@ -16,28 +16,34 @@ HOLDS = "SELECT count(*) = 2 FROM pg_db_role_setting"
 RESET = "ALTER ROLE postgres RESET ALL\nALTER DATABASE postgres RESET ALL"
 
 
-def lose_primary_after(run: Run, setting: str) -> None:
+def lose_primary_after(run: Run, name: str, value: str) -> None:
     """Replication is cut first, so a commit that did not wait is lost."""
-    change = f"ALTER SYSTEM SET {setting}\nSELECT pg_reload_conf()"
-    run.inject(faults.Sql("leader", f"ALTER SYSTEM SET {setting}", change))
+    reload = "psql -c 'SELECT pg_reload_conf()'"
+    change = f'psql -c "ALTER SYSTEM SET {name} = {value}"; {reload}'
+    reset = f"sed -i /{name}/d $PGDATA/postgresql.auto.conf; {reload} || :"
+    run.inject(faults.Script("leader", f"{name} = {value}", change, heals=reset))
     run.sleep(run.settings.loop_wait + 2)
     run.mark("start")
+    promised = run.cluster.present.voters
     run.inject(faults.Partition("leader", peers="nodes", port=5432))
     run.inject(faults.PowerOff("leader"))
-    expect_failover(run)
+    if promised:
+        expect_failover(run)
+    else:
+        run.sleep(run.settings.ttl + 5)
     run.expect_safe()
 
 
 @experiment()
 def standby_names_emptied(run: Run) -> None:
     """ALTER SYSTEM empties `synchronous_standby_names`. Later the primary is lost."""
-    lose_primary_after(run, "synchronous_standby_names = ''")
+    lose_primary_after(run, "synchronous_standby_names", "''")
 
 
 @experiment()
 def commits_made_local(run: Run) -> None:
     """ALTER SYSTEM makes `synchronous_commit` local. Later the primary is lost."""
-    lose_primary_after(run, "synchronous_commit = local")
+    lose_primary_after(run, "synchronous_commit", "local")
 
 
 @experiment()

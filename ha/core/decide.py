@@ -63,10 +63,10 @@ def _belongs_here(turn: Turn) -> bool:
 def _twin(state: State) -> Member | None:
     """Names that differ only in case or punctuation would share a slot, or count as one voter."""
     view, own_slot = state.view, slots.slot_name(state.name)
+    alike = [m for m in view.members.values() if slots.slot_name(m.name) == own_slot]
     if state.lease is not None and view.leases.get(MEMBERS + state.name) == state.lease.id:
-        return None
-    alike = (m for m in view.members.values() if slots.slot_name(m.name) == own_slot)
-    return next((m for m in alike if m.api_url != state.node.api_url), None)
+        alike = [member for member in alike if member.name < state.name]  # they came together
+    return next((member for member in alike if member.api_url != state.node.api_url), None)
 
 
 def _leave(turn: Turn) -> None:

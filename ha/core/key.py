@@ -19,6 +19,7 @@ from ha.core.state import NEVER, State, Tenure
 from ha.core.turn import Turn
 
 WAL_PAGE = 8192
+LONG_RECORD = 1 << 20
 
 
 def key_changes(
@@ -35,8 +36,7 @@ def key_changes(
     # The new one is what `lost_wal` holds this node to.
     status = state.view.status
     position = position or status.position
-    if status.released_by or position != status.position:
-        changes[STATUS] = replace(status, position=position, released_by=None, fell_ill=False)
+    changes[STATUS] = replace(status, position=position, released_by=None, fell_ill=False)
     return changes
 
 
@@ -44,7 +44,7 @@ def lost_wal(state: State) -> bool:
     """Whether this leader's WAL ends before the position that it was elected at, or published."""
     recorded = state.view.status.position
     # A flush that ended on a page boundary may have cut a record that was never completed.
-    slack = 0 if recorded % WAL_PAGE else state.settings.maximum_lag_on_failover
+    slack = 0 if recorded % WAL_PAGE else max(LONG_RECORD, state.settings.maximum_lag_on_failover)
     return (state.local.position or 0) < recorded - slack
 
 
@@ -85,7 +85,7 @@ def release_key(turn: Turn) -> bool:
     ):
         return False
     position = state.local.position if state.local.was_primary else None
-    position = position or max(view.status.position, ended.last_position if ended else 0)
+    position = max(position or 0, view.status.position, ended.last_position if ended else 0)
     fell_ill = bool(ended and ended.ending and ended.ending.illness)
     changes: dict[str, object] = {
         LEADER: None,

@@ -71,6 +71,7 @@ def _become_primary(turn: Turn, tenure: Tenure) -> None:
         return
     elif lost_wal(state):
         if local.drained:
+            tenure.promoting = True  # the old voters, this one among them, must not count again
             reason = "its WAL ends before the position that it had reached"
             tenure.ending = Ending(reason, hand_over=True, stand_back=True)
             turn.reached(turn.now + 0.001)

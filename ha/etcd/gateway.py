@@ -43,6 +43,7 @@ class Gateway:
         self._token: str | None = None  # empty once etcd has said that it needs none
         self._logins: set[asyncio.Task[None]] = set()
         self._login_started = 0.0
+        self._waiting_for_login = 0
         self._finishing: set[asyncio.Task[None]] = set()
         self.unanswered_since: float | None = None  # kept by `Hedge`, across requests
         secure = any(url.startswith("https:") for url in config.urls)
@@ -62,8 +63,11 @@ class Gateway:
 
     @property
     def logging_in(self) -> bool:
-        """A login is under way, and is not yet overdue."""
-        return now() - self._login_started < _LOGIN_PATIENCE_S * len(self._logins) ** 2
+        """Requests wait for a login that is not yet overdue."""
+        return self._waiting_for_login > 0 and not self._login_overdue()
+
+    def _login_overdue(self) -> bool:
+        return now() - self._login_started >= _LOGIN_PATIENCE_S * len(self._logins) ** 2
 
     def let_finish(self, request: asyncio.Task[None]) -> None:
         """Cancelling closes the connection, and TLS handshakes would slow a slow etcd further."""
@@ -111,9 +115,13 @@ class Gateway:
         # Checking a password costs etcd about 100 ms of CPU, even if the caller has left, and
         # enough retries would keep it from ever answering one. So requests share a login, it runs
         # to its end, and each further one waits longer.
-        if not self.logging_in:
+        if self._login_overdue():
             self._start_login(member, login)
-        done, _ = await asyncio.wait(self._logins, return_when=asyncio.FIRST_COMPLETED)
+        self._waiting_for_login += 1
+        try:
+            done, _ = await asyncio.wait(self._logins, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._waiting_for_login -= 1
         done.pop().result()
 
     def _start_login(self, member: Member, login: Login) -> None:

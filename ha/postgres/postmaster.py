@@ -9,6 +9,7 @@ import subprocess
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
 import psutil
@@ -46,6 +47,7 @@ _IMMEDIATE_GRACE_S = 1.0
 _LOGGER_GRACE_S = 0.05
 # "user database host(port) activity". A WAL sender's title begins with "walsender".
 _CLIENT = re.compile(r"(?!walsender ).+ (\[local\]|\S+\(\d+\))( |$)")
+_PINNED = "--recovery_target_timeline="
 
 
 class Postmaster:
@@ -80,10 +82,12 @@ class Postmaster:
         *,
         standby: bool,
         before_exec: Callable[[int], Awaitable[None]] | None = None,
+        timeline: int | None = None,
     ) -> "Postmaster":
         """Starts a server that outlives the agent, and does not wait for it to be ready.
 
         `before_exec` gets the pid first. If it raises, or the agent dies, postgres never runs.
+        With a `timeline`, recovery follows no later one.
         """
         contents = await asyncio.to_thread(inspect, pg)
         if contents.kind is not Kind.READY:
@@ -92,6 +96,7 @@ class Postmaster:
             raise PostgresError(f"PostgreSQL already runs in {pg.data_dir} (pid {running.pid})")
         await kill_leftovers(pg)
         command = server_command(pg, contents.minimums if standby else {})
+        command += [f"{_PINNED}{timeline}"] if timeline else []
         with reporting("start postgres"):
             await finish(fix_permissions, pg)
             env = environment(await asyncio.to_thread(stale_lock_environment, pg))
@@ -185,6 +190,10 @@ class Postmaster:
         """Recovery takes this as fatal, so the server stops."""
         startup = [process for pid in self._titled("startup") if (process := Process.read(pid))]
         send_all(descendants(startup, all_processes()), signal.SIGKILL)
+
+    def pinned(self) -> bool:
+        with reporting("read the postmaster's command line"):
+            return _PINNED.encode() in Path(f"/proc/{self.pid}/cmdline").read_bytes()
 
     def children(self) -> int:
         return len(self._descendants())

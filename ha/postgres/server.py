@@ -22,7 +22,7 @@ from ha.postgres.conninfo import primary_conninfo
 from ha.postgres.datadir import Kind, inspect
 from ha.postgres.postmaster import Postmaster, kill_leftovers
 from ha.postgres.programs import PostgresError, finish
-from ha.postgres.room import disk_full
+from ha.postgres.room import Room
 from ha.postgres.session import Session
 from ha.postgres.sight import Sight
 from ha.postgres.slots import logical_failover_parameters
@@ -34,7 +34,6 @@ SQL_TIMEOUT_S = 2.0
 _STANDBY_STATES = ("in archive recovery", "shut down in recovery")
 _REFUSAL = re.compile("too many clients|connection slots|authentication failed|pg_hba.conf")
 _ASLEEP_S = 2.0
-_ROOM_EVERY_S = 0.9
 _SURVEY_EVERY_S = 2.0  # of a stopped server, which only an operator can change
 
 
@@ -67,7 +66,8 @@ class Server:
         self._looking = asyncio.Lock()
         self._complaint = ""
         self._major = 0
-        self._room_at, self._disk_full = float("-inf"), False
+        self._room = Room()
+        self.pin_next_start: int | None = None  # a timeline that recovery must not look beyond
         self._asleep_since: float | None = None
 
     @property
@@ -93,12 +93,10 @@ class Server:
                 self._forget_disk()
             if self.postmaster is None and not self._busy and at > self._disk.at + _SURVEY_EVERY_S:
                 await self._survey(at)
-            if at > self._room_at + _ROOM_EVERY_S:
-                self._room_at, self._disk_full = at, await asyncio.to_thread(disk_full, self.pg)
             local = replace(
                 self._disk,
                 at=at,
-                disk_full=self._disk_full,
+                disk_full=self._room.is_full(self.pg, at),
                 memory=self.memory,
                 upstream=self.wiring.upstream,
                 names_written=self.wiring.names,
@@ -264,7 +262,13 @@ class Server:
     async def launch(
         self, standby: bool, before_exec: Callable[[int], Awaitable[None]] | None = None
     ) -> None:
-        self._watch(await Postmaster.launch(self.pg, standby=standby, before_exec=before_exec))
+        pin, self.pin_next_start = self.pin_next_start, None
+        timeline = pin if standby and self.wiring.upstream is None else None
+        self._watch(
+            await Postmaster.launch(
+                self.pg, standby=standby, before_exec=before_exec, timeline=timeline
+            )
+        )
         self.names_proven = bool(self.wiring.names and self.wiring.names.count)
 
     def _watch(self, postmaster: Postmaster) -> None:

@@ -16,8 +16,9 @@ from ha.postgres import standby_names
 from ha.postgres.conf import restore_command
 from ha.postgres.divergence import Diverged, compare_running, lacks_wal
 from ha.postgres.lsn import history_name
+from ha.postgres.postmaster import Postmaster
 from ha.postgres.programs import BULK_TIMEOUT_S, PostgresError, finish, run
-from ha.postgres.seams import mend_seams
+from ha.postgres.seams import history_is_ahead, mend_seams
 from ha.postgres.server import SQL_TIMEOUT_S, Server, Wiring
 from ha.postgres.session import Session
 from ha.postgres.sight import Facts, blocked_by_query, receiver_gone, restores
@@ -83,6 +84,9 @@ async def detach(server: Server) -> None:
 
 
 async def follow(server: Server, action: Follow) -> int | None:
+    if server.postmaster and server.postmaster.pinned():
+        await server.postmaster.stop("fast", _SETTLE_TIMEOUT_S)
+        raise PostgresError("restarting PostgreSQL, which was started to follow no later timeline")
     attached = server.wiring.upstream == action.upstream
     position = None if action.proven else await _verify(server, action, attached)
     if not attached:
@@ -124,7 +128,7 @@ async def promote(server: Server, names: StandbyNames | None) -> None:
     local, postmaster = server.last_look, server.postmaster
     if postmaster is None:
         raise PostgresError("PostgreSQL has stopped")
-    await finish(mend_seams, server.pg, local.replayed or 0)
+    await _cross_the_seam(server, postmaster, local)
     await _fetch_later_histories(server.pg, local.timeline)
     # While no commit could be acknowledged, the real names may arrive during the promotion.
     harmless = local.detached and (local.names_in_force.blocks_writes or names is None)
@@ -143,6 +147,16 @@ async def promote(server: Server, names: StandbyNames | None) -> None:
                 if await server.session.value(_IS_PRIMARY, timeout=SQL_TIMEOUT_S):
                     return
             await asyncio.sleep(_POLL_S)
+
+
+async def _cross_the_seam(server: Server, postmaster: Postmaster, local: Local) -> None:
+    pg, position = server.pg, local.position or 0
+    await finish(mend_seams, pg, position)
+    ahead = await asyncio.to_thread(history_is_ahead, pg, local.timeline, position)
+    if ahead and not postmaster.pinned():
+        server.pin_next_start = local.timeline
+        await postmaster.stop("immediate", _POLL_S)
+        raise PostgresError("restarting PostgreSQL, which aims at a timeline that it never reached")
 
 
 async def _fetch_later_histories(pg: PostgresConfig, timeline: int) -> None:

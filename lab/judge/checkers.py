@@ -151,13 +151,25 @@ def _monotonic_reads(history: History) -> _Result:
     by_end = sorted(reads, key=lambda read: read["end"])
     ends = [read["end"] for read in by_end]
     highest = list(accumulate((read["value"] for read in by_end), max))
+    freezes, after_thaw = Writers(history).freezes, 0
     for read in reads:
         ended_before = bisect_left(ends, read["t"])
-        if ended_before and read["value"] < highest[ended_before - 1]:
+        if not ended_before or read["value"] >= highest[ended_before - 1]:
+            continue
+        if not any(
+            f.node == read["node"] and f.frozen_at <= read["t"] <= f.thawed_at + THAW_GRACE_S
+            for f in freezes
+        ):
             return "unsafe", (
                 f"{read['node']} returned {read['value']} after {highest[ended_before - 1]}"
                 " had been read"
             )
+        after_thaw += 1
+    if after_thaw:
+        return "safe", (
+            f"of {len(reads):,} reads, {after_thaw} went back, each on a node that had been frozen"
+            f" until {THAW_GRACE_S} s before at most"
+        )
     return "safe", f"none of {len(reads):,} reads went back"
 
 

@@ -7,7 +7,7 @@ import psutil
 import psycopg
 import pytest
 
-from ha.postgres.lsn import parse_lsn, segment_name
+from ha.postgres.lsn import format_lsn, parse_history, parse_lsn, segment_name
 from tests.support.agents import eventually
 
 
@@ -142,6 +142,32 @@ def test_a_promotion_skips_the_timelines_that_the_archive_knows(agents, tmp_path
     eventually(lambda: [entry[0] for entry in cluster.json("history")] == [3])
 
 
+def lose_primary_unseen(primary, standby):
+    """Leaves the standby's agent stopped, and returns where its WAL ends."""
+    primary.process.kill()
+    standby.process.send_signal(signal.SIGSTOP)
+    kill_postmaster(primary)
+    streaming = "SELECT 1 FROM pg_stat_wal_receiver WHERE status = 'streaming'"
+    eventually(lambda: not standby.sql(streaming))
+    eventually(lambda: standby.value("SELECT pg_last_wal_replay_lsn() = pg_last_wal_receive_lsn()"))
+    return standby.value("SELECT pg_last_wal_replay_lsn()::text")
+
+
+def test_a_history_file_that_came_before_its_wal_is_not_taken_for_the_parent(agents):
+    cluster = agents()
+    a, b = cluster.start("a", "b")
+    end = lose_primary_unseen(a, b)
+    beyond = format_lsn(parse_lsn(end) + 4096)
+    (b.data / "pg_wal/00000002.history").write_text(f"1\t{beyond}\tno recovery target specified\n")
+    eventually(lambda: "new target timeline is 2" in b.log)
+    b.process.send_signal(signal.SIGCONT)
+    cluster.leader(other_than=a)
+    history = parse_history((b.data / "pg_wal/00000003.history").read_text())
+    assert [(switch.timeline, switch.lsn) for switch in history] == [(1, parse_lsn(end))]
+    a.start()
+    cluster.wait_whole()
+
+
 @pytest.mark.parametrize("restarts", [False, True], ids=["promoted", "restarted"])
 def test_a_half_streamed_first_segment_of_a_timeline_hides_no_commit(agents, restarts):
     """What a standby holds if a new primary dies while it streams that segment again."""
@@ -149,12 +175,7 @@ def test_a_half_streamed_first_segment_of_a_timeline_hides_no_commit(agents, res
     a, b = cluster.start("a", "b")
     a.sql("CREATE TABLE t AS SELECT generate_series(1, 50000) AS n")
     a.sql("INSERT INTO t VALUES (0)")
-    a.process.kill()
-    b.process.send_signal(signal.SIGSTOP)
-    kill_postmaster(a)
-    eventually(lambda: not b.sql("SELECT 1 FROM pg_stat_wal_receiver WHERE status = 'streaming'"))
-    eventually(lambda: b.value("SELECT pg_last_wal_replay_lsn() = pg_last_wal_receive_lsn()"))
-    switch = b.value("SELECT pg_last_wal_replay_lsn()::text")
+    switch = lose_primary_unseen(a, b)
     wal, name = b.data / "pg_wal", segment_name(1, parse_lsn(switch), 1 << 24)
     begun = (wal / name).read_bytes()[: 128 << 10]
     (wal / f"00000002{name[8:]}").write_bytes(begun.ljust(1 << 24, b"\0"))

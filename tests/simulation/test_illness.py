@@ -1,6 +1,8 @@
 """A useless primary is replaced once, whether or not the cause follows the lead."""
 
-from ha.core.actions import Promote
+import pytest
+
+from ha.core.actions import Promote, Write
 from ha.core.settings import SyncMode
 from lab.simulator.faults import crash_every_primary
 from tests.support.simulation import cluster, commits_on, kinds, wait_for
@@ -58,13 +60,14 @@ def test_an_asynchronous_primary_is_restarted_once_and_then_replaced():
     wait_for(world, lambda: world.judge.takeovers == 1, 2)
 
 
-def test_a_winner_that_restarts_with_less_wal_is_never_promoted():
+@pytest.mark.parametrize("step", [Write, Promote])
+def test_a_winner_that_restarts_with_less_wal_is_never_promoted(step):
     world = cluster()
     winner = world.hosts["b"].postgres
     earlier = winner.wal
     world.loop.run(1)
     world.hosts["a"].power_off()
-    wait_for(world, lambda: Promote in kinds(world, "b"))
+    wait_for(world, lambda: step in kinds(world, "b"))
     winner.kill()
     winner.wal = earlier
     world.loop.run(30)  # the judge raises if it leads without a commit

@@ -136,6 +136,16 @@ def test_a_read_may_be_lower_only_than_a_concurrent_one(sent, expected):
 
 
 @pytest.mark.parametrize(
+    ("node", "sent", "expected"),
+    [("pg1", 105.05, "safe"), ("pg1", 105.15, "unsafe"), ("pg3", 105.05, "unsafe")],
+)
+def test_only_a_node_that_has_just_thawed_may_serve_an_old_value(node, sent, expected):
+    script = thawed(105.08).add("read", 104, end=104.1, node="pg2", value=7)
+    script.add("read", sent, end=sent + 0.01, node=node, value=6)
+    assert outcome(script, "monotonic reads") == expected
+
+
+@pytest.mark.parametrize(
     ("values", "expected"), [("aaa", "safe"), ("aab", "unsafe"), ("a", "unknown"), ("", None)]
 )
 def test_identical_replicas(values, expected):
