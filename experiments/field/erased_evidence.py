@@ -13,7 +13,7 @@ def forked_tail(run: Run) -> None:
     old = run.leader
     run.inject(faults.Partition(old, peers="nodes", port=5432))
     run.sleep(1)
-    run.inject(faults.StopAgent(old))
+    run.inject(faults.PowerOff(old))
     expect_failover(run)
     run.finish()
     expect_salvaged(run, old)
