@@ -31,6 +31,7 @@ class Control:
     recovery_timeline: int
     segment_bytes: int
     page_bytes: int
+    checksums: bool
     logs_hints: bool  # by wal_log_hints or by checksums
     minimums: Mapping[str, int]
 
@@ -69,6 +70,7 @@ def parse_control(output: str) -> Control:
     def number(label: str, shape: str = "[0-9]{1,10}") -> int:
         return int(text(label, shape))
 
+    checksums = text("Data page checksum version") != "0"
     return Control(
         system_id=text("Database system identifier", "[0-9]{10,20}"),
         state=text("Database cluster state"),
@@ -78,8 +80,8 @@ def parse_control(output: str) -> Control:
         recovery_timeline=number("Min recovery ending loc's timeline"),
         segment_bytes=number("Bytes per WAL segment", _SIZE),
         page_bytes=number("WAL block size", _SIZE),
-        logs_hints=text("wal_log_hints setting") == "on"
-        or text("Data page checksum version") != "0",
+        checksums=checksums,
+        logs_hints=checksums or text("wal_log_hints setting") == "on",
         minimums={name: number(label) for name, label in _MINIMUMS.items()},
     )
 

@@ -38,7 +38,7 @@ _CHECKPOINT_TIMEOUT_S = 600.0
 _CHECKPOINT_POLL_S = 0.1
 _FLUSH_TIMEOUT_S = 2.0
 _ASK_TIMEOUT_S = 30.0
-_NO_CHECKSUMS = re.compile(r"^Data page checksum version: +0$", re.MULTILINE)
+
 _HOPELESS = re.compile(
     r"could not find previous WAL record|could not read WAL record|could not restore file|"
     r"could not find common ancestor|needs to use either data checksums|"
@@ -102,7 +102,7 @@ async def _undo(wal: LocalWal, divergence: Divergence, conn_url: str, major: int
         raise RewindImpossible("the server ran with neither wal_log_hints nor data checksums")
     if linked := await asyncio.to_thread(_linked_data, pg):
         raise RewindImpossible(f"{linked[0]} is a symbolic link")
-    if await _lacks_checksums_of(pg, conn_url):
+    if not control.checksums and await _has_checksums(pg, conn_url):
         raise RewindImpossible("the primary has data checksums, and this node has none")
     # From 16 on, pg_rewind learns the primary's timeline without a checkpoint.
     needed = divergence.primary_timeline if major < 16 else 0
@@ -135,11 +135,8 @@ def _linked_data(pg: PostgresConfig) -> list[Path]:
     return [pg.data_dir / name for name in _DATA if (pg.data_dir / name).is_symlink()]
 
 
-async def _lacks_checksums_of(pg: PostgresConfig, conn_url: str) -> bool:
+async def _has_checksums(pg: PostgresConfig, conn_url: str) -> bool:
     """pg_rewind would copy the setting, and every page that it leaves would then be invalid."""
-    command = [program(pg, "pg_controldata"), "-D", str(pg.data_dir)]
-    if not _NO_CHECKSUMS.search(await run(command, timeout_s=_ASK_TIMEOUT_S, env=ENGLISH)):
-        return False
     query = "SELECT current_setting('data_checksums') <> 'off'"
     async with connect(pg, pg.rewind, conn_url, timeout_s=_ASK_TIMEOUT_S) as connection:
         return await (await connection.execute(query)).fetchone() == (True,)

@@ -1,5 +1,6 @@
 """One table of the field failures: the right result, and what each agent did."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +10,16 @@ from lab.report.runs import AGENT_NAMES, NOTHING, Run, load_for_publishing, quan
 
 FIELD_PAGE = "field-failures.md"
 _AGENTS = ("ha", "patroni")
+_NOISE_S = 0.5
 _METHOD = (
     "Written by `lab field`, from one run of each experiment on a new cluster. Both agents get the"
     " profile `field`: Patroni's best safe tuning, to which `ha` adds its peer lease. Both must"
     " meet the same expectations, except that only `ha` is asked for `ha why` and `ha doctor`."
-    " Patroni has no watchdog device here. A wait gives up after three times `ttl` and the fault is"
-    " healed, so the outage of a wrong result can be a lower bound. Some experiments demand an"
-    " outage or lose writes by design; the right result says so."
+    " Patroni has no watchdog device here, which would fence a dead agent, and its options that"
+    " delete a data directory are off. A wait gives up after three times `ttl` and the fault is"
+    " healed, so the outage of a wrong result can be a lower bound. Some experiments force an"
+    " outage or lose writes by design. Single runs show what happens, and only roughly how fast:"
+    " for that, see the [benchmark](benchmark.md)."
 )
 
 
@@ -46,6 +50,7 @@ def write_field_table(kinds: Sequence[Kind], root: Path, results: Path) -> Path:
     page = paragraphs(
         "# Field failures",
         " ".join(_score(kinds, runs, agent) for agent in _AGENTS),
+        _quicker(runs),
         table(heads, (row for kind in kinds for row in _rows(kind, runs))),
         section("## What went wrong", table(["Experiment", "Agent", "Not met"], misses)),
         section("## Method", _METHOD),
@@ -65,8 +70,20 @@ def _score(kinds: Sequence[Kind], runs: dict[tuple[str, str], Run], agent: str) 
     return f"**{AGENT_NAMES.get(agent, agent)} is right in {right} of {len(done)} kinds{not_run}.**"
 
 
+def _quicker(runs: dict[tuple[str, str], Run]) -> str:
+    def outage(name: str, agent: str) -> float:
+        run = runs.get((name, agent))
+        return (run.figures.outage or 0) if run and run.verdict.passed else math.inf
+
+    names = [n for n, a in runs if a == "ha" and outage(n, "patroni") + _NOISE_S < outage(n, "ha")]
+    listed = text(", ".join(names)) or "none"
+    return (
+        f"Experiments in which Patroni did better, by {_NOISE_S:g} s of outage or more: {listed}."
+    )
+
+
 def _rows(kind: Kind, runs: dict[tuple[str, str], Run]) -> Iterator[list[str]]:
-    about = [text(kind.title), text(kind.right_result)]
+    about = [text(kind.title), kind.right_result]
     for name in kind.experiments:
         pair = [runs.get((name, agent)) for agent in _AGENTS]
         yield [
