@@ -78,7 +78,7 @@ def _quicker(runs: dict[tuple[str, str], Run]) -> str:
     names = [n for n, a in runs if a == "ha" and outage(n, "patroni") + _NOISE_S < outage(n, "ha")]
     listed = text(", ".join(names)) or "none"
     return (
-        f"Experiments in which Patroni did better, by {_NOISE_S:g} s of outage or more: {listed}."
+        f"Where Patroni did better, by {_NOISE_S:g} s of outage or more: {listed}."
     )
 
 
