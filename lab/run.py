@@ -226,15 +226,19 @@ class Run:
         """Recovers, stops the clients and reads the final primary. Later calls only repeat it."""
         if self._figures is None:
             self._recover()
-            self.workloads.stop()
-            leader = self.leader
-            self._note("final", node=leader, ids=self.workloads.ids_on(leader))
-            self._note_phases(leader)
+            self._note_phases(self._read_final())
             if check_replicas:
                 self.cluster.wait_replayed()
                 in_parallel(self._check_replica, self.cluster.nodes)
             self._figures = measure(self.history)
         return self._figures
+
+    def _read_final(self) -> str:
+        """Stops the clients, and notes what the leader holds. Returns its name."""
+        self.workloads.stop()
+        leader = self.leader
+        self._note("final", node=leader, ids=self.workloads.ids_on(leader))
+        return leader
 
     def _note_phases(self, leader: str) -> None:
         if leader != self.first_leader:
@@ -285,6 +289,10 @@ class Run:
 
     def abandon(self) -> None:
         """Stops what still runs, whether or not the run got to its end."""
-        self.cluster.watch.listener = None
         with suppress(LabError):
             self.workloads.stop()
+            # A cluster that never became whole may still have a primary to judge.
+            present = self.cluster.present
+            if not self.history.of("final") and present.role(present.leader or "") == "primary":
+                self._read_final()
+        self.cluster.watch.listener = None

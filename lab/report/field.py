@@ -77,9 +77,7 @@ def _quicker(runs: dict[tuple[str, str], Run]) -> str:
 
     names = [n for n, a in runs if a == "ha" and outage(n, "patroni") + _NOISE_S < outage(n, "ha")]
     listed = text(", ".join(names)) or "none"
-    return (
-        f"Where Patroni did better, by {_NOISE_S:g} s of outage or more: {listed}."
-    )
+    return f"Where Patroni did better, by {_NOISE_S:g} s of outage or more: {listed}."
 
 
 def _rows(kind: Kind, runs: dict[tuple[str, str], Run]) -> Iterator[list[str]]:
