@@ -17,6 +17,7 @@ from ha.core.actions import (
 from ha.core.cluster import INITIALIZE, LEADER, Member
 from ha.core.events import Damage
 from ha.core.local import Data, Role, Upstream
+from ha.core.polls import etcd_forgot
 from ha.core.promises import address_of
 from ha.core.settings import Settings
 from ha.core.state import State
@@ -212,7 +213,9 @@ def _start(turn: Turn, leader: Member | None) -> None:
 def _stays_down(state: State) -> float:
     """An old primary rejoins faster from where it stopped; a clean one may even lead from there."""
     settings = state.settings
-    others_first = settings.patience if state.sync and state.sync.voters else 0
+    # After etcd has lost data, the voters cannot go on without this node's position.
+    voters_go_on = state.sync and state.sync.voters and not etcd_forgot(state)
+    others_first = settings.patience if voters_go_on else 0
     return others_first + (settings.retry_timeout if state.local.position is not None else 0)
 
 

@@ -10,6 +10,7 @@ from lab.errors import LabError
 from lab.history import HISTORY_FILE, HistoryError
 from lab.report import blocks
 from lab.report.benchmark import BENCHMARK_PAGE
+from lab.report.field import FIELD_PAGE
 from lab.report.lanes import draw_lanes
 from lab.report.markup import folded, paragraphs, save, section, table, text
 from lab.report.runs import AGENT_NAMES, Run, load_for_publishing, quantity
@@ -48,7 +49,7 @@ def _file_name(name: str) -> str:
 
 def _page_name(run: Run) -> str:
     name = _file_name(run.field("experiment"))
-    reserved = f"{name}.md".lower() in (_INDEX_PAGE.lower(), BENCHMARK_PAGE)
+    reserved = f"{name}.md".lower() in (_INDEX_PAGE.lower(), BENCHMARK_PAGE, FIELD_PAGE)
     return f"{name}-experiment" if reserved else name
 
 
@@ -109,12 +110,14 @@ def _write_index(results_dir: Path) -> Path:
             )
     heads = ["Experiment", "Profile", "Agent", "Verdict", "Outage", "Lost", "Two writers", "Test"]
     has_benchmark = (results_dir / BENCHMARK_PAGE).exists()
+    has_field = (results_dir / FIELD_PAGE).exists()
     page = paragraphs(
         "# Results",
         "The latest finished run of each experiment, written by `lab report`. The verdict judges"
         " the cluster; the test passes when the experiment saw what it expected, which may be an"
         " unsafe cluster.",
         f"Medians over many runs are in the [benchmark]({BENCHMARK_PAGE})." * has_benchmark,
+        f"The failures from the field have [a table of their own]({FIELD_PAGE})." * has_field,
         table(heads, rows),
     )
     return save(results_dir / _INDEX_PAGE, page)
