@@ -13,7 +13,8 @@ def time_everything(run: Run) -> None:
     def stopwatch(*arguments: str) -> None:
         program = run.workloads.start(here, "stopwatch", *arguments, user="postgres")
         run.wait(lambda: not program.running, f"{' '.join(arguments)} did not end", LONGEST_S)
-        run.cluster.wait_healthy(LONGEST_S)
+        if "pause" not in arguments:
+            run.cluster.wait_healthy(LONGEST_S)
 
     with run.workloads.suspended():  # the lab's clients would take a core from the commands
         stopwatch("endpoints")

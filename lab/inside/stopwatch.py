@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from http.client import HTTPException
+from itertools import takewhile
 from statistics import median
 
 from lab.inside.common import emit, now, settings
@@ -36,7 +37,9 @@ def command(repeats: str, *words: str) -> None:
             sys.exit(f"{' '.join(words)} failed: {done.stdout}{done.stderr}")
 
     took = median(_milliseconds(run) for _ in range(int(repeats)))
-    emit("figure", now(), name=" ".join(words[:3]), value=round(took), unit="ms")
+    emit(
+        "figure", now(), name=" ".join(takewhile(str.isalpha, words)), value=round(took), unit="ms"
+    )
 
 
 def endpoints() -> None:
