@@ -192,7 +192,10 @@ async def connect(path: Path | None, needs_etcd: bool) -> AsyncIterator[Connecti
         raise Refusal("name the cluster's YAML with -c FILE, or set HA_CONFIG_FILE", Exit.USAGE)
     else:
         config = ClientConfig(scope="", prefix="", etcd=EtcdConfig(urls=()))
-    context = client_context(config.ctl.tls, config.ctl.insecure)
+    ctl = config.ctl
+    # aiohttp has already loaded the system's authorities, which is slow.
+    as_default = not (ctl.tls.ca or ctl.tls.cert or ctl.insecure)
+    context = as_default or client_context(ctl.tls, ctl.insecure)
     # A kept connection could go stale during a prompt, and a change must not be sent twice.
     connector = aiohttp.TCPConnector(ssl=context, force_close=True)
     async with aiohttp.ClientSession(connector=connector) as http, EtcdClient(config.etcd) as etcd:
