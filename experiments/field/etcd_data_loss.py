@@ -5,7 +5,8 @@ overwrites nobody.
 """
 
 from lab.api import Run, experiment, faults
-from lab.field.steps import START_AGENT, expect_failover, switch_over
+from lab.faults.process import START_AGENT
+from lab.field.steps import expect_failover, switch_over
 
 
 @experiment()

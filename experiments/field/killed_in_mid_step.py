@@ -4,14 +4,8 @@ The cluster converges, and a half-copied directory is never started.
 """
 
 from lab.api import Run, experiment, faults
-from lab.field.steps import (
-    AS_POSTGRES,
-    ENSURE_AGENT,
-    KILL_AGENT,
-    START_AGENT,
-    expect_failover,
-    switchover_command,
-)
+from lab.faults.process import ENSURE_AGENT, START_AGENT
+from lab.field.steps import AS_POSTGRES, KILL_AGENT, expect_failover, switchover_command
 
 # Whether it is the leader's step, and how a shell sees that the step is under way.
 STEPS = {

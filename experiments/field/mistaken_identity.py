@@ -6,7 +6,8 @@ The newcomer refuses, touches nothing, and names the cause.
 import re
 
 from lab.api import Run, experiment, faults
-from lab.field.steps import AS_POSTGRES, START_AGENT, expect_no_outage
+from lab.faults.process import START_AGENT
+from lab.field.steps import AS_POSTGRES, expect_no_outage
 
 STOP_AGENT = "pkill -F /run/lab/agent.pid && pidwait -F /run/lab/agent.pid || :"
 FINGERPRINT = "find /var/lib/postgresql/data/base -type f -printf '%p %s %T@\\n' | md5sum"

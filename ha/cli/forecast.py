@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from ha.cli.output import names, size
 from ha.cli.survey import Node, Survey, dig
+from ha.core.settings import UNREPLICATED_COMMITS
 from ha.core.succession import Unfit, why_unfit
 from ha.etcd.client import EndpointHealth
-
-_UNREPLICATED_COMMITS = ("off", "false", "no", "0", "local")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +35,7 @@ def unfit(survey: Survey, node: Node) -> str | None:
     if cause := _absent(node):
         return cause
     if node.detail(bool, "watchdog_failed"):  # Patroni says it only here
-        return "its watchdog is required and cannot be used"
+        return Unfit.WATCHDOG
     if node.key is None or node.own(bool, "etcd_reachable") is False:
         return "it is not in touch with etcd"
     if settings.failsafe_mode and cluster.failsafe and node.name not in cluster.failsafe:
@@ -99,7 +98,7 @@ def _loss(survey: Survey, fit: list[Node]) -> tuple[bool, str]:
     commit = {k.lower(): str(v).lower() for k, v in parameters.items()}.get("synchronous_commit")
     leader = survey.leader and survey.leader.key
     exempt = dig(leader.details, list, "commits_without_standby") if leader else None
-    if survey.voters and commit not in _UNREPLICATED_COMMITS and not exempt:
+    if survey.voters and commit not in UNREPLICATED_COMMITS and not exempt:
         return True, "no acknowledged commit"
     cause = "replication is asynchronous"
     if survey.voters:

@@ -12,6 +12,7 @@ from ha.core.cluster import SYNC, Cluster
 from ha.core.local import Data, Role
 from ha.core.messages import FailsafeCall, Heartbeat, Report, Seal
 from ha.core.state import FailsafePromise, Sealed, State
+from ha.core.succession import Unfit
 from ha.core.turn import Turn
 
 
@@ -73,7 +74,7 @@ def has_permit(state: State) -> bool:
 def handicap(state: State) -> str | None:
     """Published, so that no leader hands over to this node."""
     if state.node.watchdog_failed:
-        return "its watchdog is required and cannot be used"
+        return Unfit.WATCHDOG.value
     return "its disk is full" if state.local.disk_full else None
 
 
@@ -86,7 +87,7 @@ def unfit_to_lead(state: State, now: float) -> str | None:
     if state.tenure and state.tenure.abandoned:
         return "its PostgreSQL does not stop"
     if state.node.watchdog_failed:
-        return handicap(state)
+        return Unfit.WATCHDOG
     if state.local.data is not Data.READY or (state.damage and not state.is_voter):
         return "its data directory needs repair"
     if state.settings.failsafe_mode and listed and state.name not in listed:

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from enum import Enum
 
+# The values of synchronous_commit that wait for no standby.
+UNREPLICATED_COMMITS = ("off", "false", "no", "0", "local")
+
 
 class SyncMode(Enum):
     OFF = "off"

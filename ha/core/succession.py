@@ -9,6 +9,7 @@ from ha.core.settings import Settings
 class Unfit(StrEnum):
     STOPPED = "it is not running"
     TAGGED = "its tags forbid failover"
+    WATCHDOG = "its watchdog is required and cannot be used"
     NO_VOTER = "it is not a voter"
     LAGGING = "it lags by more than maximum_lag_on_failover"
     OLD_TIMELINE = "it is on an old timeline"

@@ -7,6 +7,7 @@ import threading
 from dataclasses import dataclass
 
 from ha.config.model import PostgresConfig
+from ha.core.settings import UNREPLICATED_COMMITS
 from ha.postgres.confsyntax import parse_line, quote, read_settings, render
 from ha.postgres.files import make_directory, read_file, write_file
 from ha.postgres.programs import reporting
@@ -24,7 +25,6 @@ RECOVERY_SETTING = re.compile(
 )
 # With one of these a standby could promote itself, or stop following.
 _ENDS_RECOVERY = re.compile(r"recovery_target\w*|(promote_)?trigger_file|standby_mode")
-NO_STANDBY = "off|false|no|0|local"  # the values of synchronous_commit that wait for none
 _STANDBY_NAMES = "synchronous_standby_names"
 _HEADER = "# Written by ha, which overwrites any change made here.\n"
 _NO_RESTORE = "# For now, nothing is restored from the archive and replay is not delayed.\n"
@@ -148,7 +148,7 @@ def _strip_overrides(pg: PostgresConfig, synchronous: bool) -> bool:
     for line in (read_file(pg.data_dir / AUTO) or "").split("\n"):
         name, value = parse_line(line) or ("", "")
         managed = name in (_STANDBY_NAMES, "restart_after_crash")
-        weakens = name == "synchronous_commit" and re.fullmatch(NO_STANDBY, value, re.IGNORECASE)
+        weakens = name == "synchronous_commit" and value.lower() in UNREPLICATED_COMMITS
         if managed or RECOVERY_SETTING.fullmatch(name) or (synchronous and weakens):
             dropped.append(name)
         else:

@@ -7,12 +7,14 @@ from typing import Any
 from ha.config.model import PostgresConfig
 from ha.core.cluster import Fork
 from ha.core.local import Local, Role, Sender
+from ha.core.settings import UNREPLICATED_COMMITS
 from ha.postgres import segments, standby_names
-from ha.postgres.conf import NO_STANDBY
 from ha.postgres.session import Session
 from ha.postgres.wal import read_history
 
 Facts = dict[str, Any]
+
+_UNREPLICATED = "|".join(UNREPLICATED_COMMITS)
 
 # The order matters: a position is final only if it was read after the WAL receiver was seen gone.
 _LOOK = f"""
@@ -44,7 +46,7 @@ SELECT json_build_object(
       coalesce('role ' || nullif(setrole, 0)::regrole, 'every role'),
       (SELECT 'database ' || datname FROM pg_database WHERE oid = setdatabase)))
     FROM pg_db_role_setting, unnest(setconfig) setting
-    WHERE NOT recovery AND setting ~* '^synchronous_commit=({NO_STANDBY})$'),
+    WHERE NOT recovery AND setting ~* '^synchronous_commit=({_UNREPLICATED})$'),
   'slots', (SELECT json_object_agg(slot_name, coalesce(confirmed_flush_lsn, restart_lsn) - '0/0')
     FROM pg_get_replication_slots()
     WHERE restart_lsn IS NOT NULL AND NOT temporary AND wal_status <> 'lost'))
@@ -58,7 +60,7 @@ SELECT json_build_object(
   'segment_bytes', pg_size_bytes(current_setting('wal_segment_size')),
   'page_bytes', current_setting('wal_block_size')::int,
   'commits_overridden', EXISTS (SELECT FROM pg_file_settings WHERE name = 'synchronous_commit'
-    AND setting ~* '^({NO_STANDBY})$' AND sourcefile LIKE '%/postgresql.auto.conf'),
+    AND setting ~* '^({_UNREPLICATED})$' AND sourcefile LIKE '%/postgresql.auto.conf'),
   'pending', (SELECT json_object_agg(name, current_setting(name)) FROM pg_settings
               WHERE pending_restart),
   'command_line', (SELECT json_object_agg(name, setting) FROM pg_settings

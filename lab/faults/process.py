@@ -19,6 +19,8 @@ _FINDERS = {
 }
 _QUIET_S = 0.7  # starting a command in a container would take a core from the failover
 AGENT_RUNS = "kill -0 $(cat /run/lab/agent.pid)"
+START_AGENT = "/opt/images/start-agent"
+ENSURE_AGENT = f"{AGENT_RUNS} 2>/dev/null || {START_AGENT}"
 
 
 @dataclass
@@ -55,7 +57,7 @@ class KillProcess(Signalled):
         return not self._states(host).strip("Z\n")
 
     def heal(self, cluster: Cluster, host: Host) -> None:
-        host.shell(f"{AGENT_RUNS} 2>/dev/null || /opt/images/start-agent")
+        host.shell(ENSURE_AGENT)
 
 
 @dataclass

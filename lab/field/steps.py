@@ -3,7 +3,6 @@
 import json
 
 from lab.faults import Script
-from lab.faults.process import AGENT_RUNS
 from lab.files import PREFIX
 from lab.judge import IdSet
 from lab.run import Run
@@ -12,8 +11,6 @@ from lab.run import Run
 NO_OUTAGE_S = 1.5
 PROMPTLY_S = 8
 
-START_AGENT = "/opt/images/start-agent"
-ENSURE_AGENT = f"{AGENT_RUNS} 2>/dev/null || {START_AGENT}"
 KILL_AGENT = "kill -9 $(cat /run/lab/agent.pid)"
 AS_POSTGRES = "setpriv --reuid postgres --regid postgres --init-groups"
 
