@@ -23,6 +23,7 @@ class Settings:
     peer_lease: float = 0  # 0 means off
     sync_mode: SyncMode = SyncMode.OFF
     sync_strict: bool = False
+    sync_strict_auto: bool = False  # strict while the roster has three members that could vote
     sync_node_count: int = 1
     failsafe_mode: bool = False
     pause: bool = False

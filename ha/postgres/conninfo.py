@@ -27,6 +27,7 @@ _SHIELD = {
     "default_transaction_isolation": r"read\ committed",
     "synchronous_commit": "local",
     "DateStyle": "ISO",
+    "local_preload_libraries": "",  # with it, a resumed primary keeps other sessions out
 }
 # A peer that vanished is noticed in about ten seconds. libpq's shortest connect_timeout is 2.
 _IMPATIENT = {
