@@ -27,8 +27,8 @@ RUN set -eu; \
     esac; \
     apt-get update -o Acquire::Languages=none -o APT::Update::Error-Mode=any; \
     apt-get install --yes --no-install-recommends -o Dpkg::Options::=--force-unsafe-io \
-        $server ca-certificates etcd-client etcd-server haproxy iproute2 libfaketime nftables \
-        procps python3 python3-venv tzdata; \
+        $server ca-certificates e2fsprogs etcd-client etcd-server haproxy iproute2 libfaketime mount \
+        nftables pgbackrest procps python3 python3-venv tzdata; \
     apt-get clean; \
     rm -rf /var/lib/apt/lists/* /etc/ssl/private/ssl-cert-snakeoil.key
 
@@ -50,6 +50,10 @@ RUN set -eu; \
     install_into /opt/lab --requirement /tmp/downloads/requirements.txt; \
     install_into /opt/patroni "patroni[etcd3,psycopg3]==$PATRONI"; \
     echo /opt/lab/src > "$(echo /opt/lab/lib/python3*/site-packages)/pg-ha-lab.pth"; \
+    apt-get update -o Acquire::Languages=none -o APT::Update::Error-Mode=any; \
+    DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+        -o Dpkg::Options::=--force-unsafe-io gcc libc6-dev; \
+    gcc -O2 -Wall -Werror -shared -fPIC -o /opt/lab/lib/slow-disk.so /tmp/downloads/slow-disk.c; \
     if [ ! -e /opt/postgresql ]; then \
         /tmp/tools/bin/pip install py-rattler; \
         /tmp/tools/bin/python -c "import asyncio, os, rattler; \

@@ -57,6 +57,7 @@ def ensure_image(
     runtime_files = {
         "Dockerfile": runtime_stages.encode(),
         "downloads/requirements.txt": "\n".join(_requirements()).encode(),
+        "downloads/slow-disk.c": (images_dir() / "slow-disk.c").read_bytes(),
     }
     runtime = f"{_RUNTIME_REPOSITORY}:{variant}-{_digest(runtime_files)}"
     source_files = {"Dockerfile": f"FROM {runtime}\n{source_stage}".encode(), **_source_files()}
@@ -81,7 +82,7 @@ def _requirements() -> list[str]:
 
 def _source_files() -> Files:
     files = {f"opt/images/{name}": content for name, content in _read_tree(images_dir())}
-    del files["opt/images/Dockerfile"]
+    del files["opt/images/Dockerfile"], files["opt/images/slow-disk.c"]
     for package in ("ha", "lab"):
         for name, content in _read_tree(Path(str(resources.files(package)))):
             files[f"opt/lab/src/{package}/{name}"] = content
