@@ -51,6 +51,7 @@ def findings(facts: Facts) -> list[Finding]:
         *_placement(facts),
         *_access(facts),
         *_configuration(survey),
+        *_strictness(survey),
         *_peer_lease(survey),
     ]
     return sorted(found, key=lambda finding: list(Level).index(finding.level))
@@ -174,6 +175,15 @@ def _configuration(survey: Survey) -> Iterator[Finding]:
                 local[str(note)].append(node.name)
     for note in (*shared, *(f"{names(members)}: {note}" for note, members in local.items())):
         yield Finding(Level.NOTE, "config", note)
+
+
+def _strictness(survey: Survey) -> Iterator[Finding]:
+    chosen = (survey.cluster.config or {}).get("synchronous_mode_strict") not in (None, "")
+    if survey.settings.synchronous and not chosen and len(survey.nodes.keys() | survey.voters) >= 3:
+        text = "with the standbys gone, the primary acknowledges commits that only its own disk has"
+        text += "; auto makes them wait, and false keeps it so"
+        command = "ha config edit --set synchronous_mode_strict=auto"
+        yield Finding(Level.WARNING, "config", text, command)
 
 
 def _peer_lease(survey: Survey) -> Iterator[Finding]:

@@ -16,10 +16,12 @@ ADDED_ORIGIN = "default for a new cluster"
 # What a new cluster gets unless it says otherwise: key, value, and what for.
 _DEFAULTS = (
     ("synchronous_mode", "quorum", "a failover loses no acknowledged commit"),
+    ("synchronous_mode_strict", dynamic.AUTO, "three or more members keep two copies of a commit"),
     ("peer_lease", 2, "a silent primary is replaced in seconds"),
     ("failsafe_mode", True, "the primary outlasts an outage of etcd"),
     ("postgresql.use_pg_rewind", True, "a former primary rejoins without a new copy"),
 )
+_ONLY_IF_SYNCHRONOUS = ("synchronous_mode_strict", "peer_lease")
 
 
 def _dcs(field: Field) -> Node:
@@ -67,7 +69,7 @@ def with_defaults(dcs: Node) -> tuple[Node, tuple[str, ...]]:
         shared, report = dynamic.read_tree(dcs)
         given = reduce(getitem, key.split("."), Field(dcs, report))
         if not given.is_empty or (
-            key == "peer_lease" and shared.settings.sync_mode is SyncMode.OFF
+            key in _ONLY_IF_SYNCHRONOUS and shared.settings.sync_mode is SyncMode.OFF
         ):
             continue
         dcs = dcs.overlaid(nested(key, tree_of(value, ADDED_ORIGIN)))

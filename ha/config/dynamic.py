@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from ha.core.settings import Settings, SyncMode
 ORIGIN = "/config"
 MIN_PEER_LEASE = 0.25
 MIN_TIMINGS = {"ttl": 20, "loop_wait": 1, "retry_timeout": 3}
+AUTO = "auto"
 NO_STANDBY_CLUSTER = "standby clusters are not supported"
 
 # Keys whose field in `Settings` has another name.
@@ -71,6 +72,15 @@ def _sync_mode(field: Field) -> SyncMode:
         raise Invalid("expected quorum, true or false") from None
 
 
+def _strictness(field: Field) -> bool | str:
+    if str(field.value).lower() == AUTO:
+        return AUTO
+    try:
+        return values.boolean(field)
+    except Invalid:
+        raise Invalid("expected auto, true or false") from None
+
+
 _SLOT: Table = {
     "type": values.choice("physical", "logical"),
     "database": values.line,
@@ -114,7 +124,7 @@ _KEYS: Table = {
     **dict.fromkeys(MIN_TIMINGS, _timing),
     "peer_lease": _peer_lease,
     "synchronous_mode": _sync_mode,
-    "synchronous_mode_strict": values.boolean,
+    "synchronous_mode_strict": _strictness,
     "synchronous_node_count": values.integer(1),
     "failsafe_mode": values.boolean,
     "pause": values.boolean,
@@ -161,6 +171,8 @@ def read_shared(field: Field) -> Shared:
         if old in found and found.setdefault(new, found[old]) != found[old]:
             field[old].say(f"ignored: {new} is set")
     named = {FIELD_NAMES.get(key, key): value for key, value in found.items()}
+    if named.get("sync_strict") == AUTO:
+        named |= {"sync_strict": False, "sync_strict_auto": True}
     settings = _clamped(field, Settings(**pick(named, *(f.name for f in fields(Settings)))))
     if settings.peer_lease and settings.sync_mode is SyncMode.OFF:
         field["peer_lease"].say("has no effect while synchronous_mode is off")
@@ -174,6 +186,15 @@ def read_shared(field: Field) -> Shared:
         found.get("ignore_slots", ()),
         unsupported,
     )
+
+
+def by_key(settings: Settings) -> dict[str, Any]:
+    """Every setting, under its key in `/config`."""
+    keys = {name: key for key, name in FIELD_NAMES.items()}
+    named = asdict(settings)
+    if named.pop("sync_strict_auto"):
+        named["sync_strict"] = AUTO
+    return {keys.get(name, name): value for name, value in named.items()}
 
 
 def read_tree(tree: Node, key: str = "") -> tuple[Shared, Report]:

@@ -5,14 +5,13 @@ import re
 import shlex
 import shutil
 from collections.abc import Iterator
-from dataclasses import fields
 from enum import Enum
 from pathlib import Path
 from typing import Any
 
 from ha.config import parameters, postgres
 from ha.config.bootstrap import ADDED_ORIGIN, DCS_KEY
-from ha.config.dynamic import ALIASES, FIELD_NAMES, read_tree
+from ha.config.dynamic import ALIASES, by_key, read_tree
 from ha.config.loader import DEFAULT_NAMESPACE, LocalConfig
 from ha.config.model import Config, PermanentSlot
 from ha.config.reader import Source
@@ -77,10 +76,8 @@ def _defaults(config: Config) -> dict[str, Any]:
 
 def _in_force(config: Config) -> dict[str, Any]:
     """The values that may differ from what was typed, having been clamped or converted."""
-    keys = {name: key for key, name in FIELD_NAMES.items()}
-    settings = config.settings
     return {
-        **{keys.get(f.name, f.name): getattr(settings, f.name) for f in fields(settings)},
+        **by_key(config.settings),
         **{f"postgresql.parameters.{k}": v for k, v in config.postgres.parameters.items()},
     }
 

@@ -18,7 +18,7 @@ ETCD = tuple(
 )
 SYNC = Sync("a", frozenset("bc"), 1, 2)
 NO_LEASE = replace(SYNC, peer_lease=0)
-QUORUM = {"synchronous_mode": "quorum"}
+QUORUM = {"synchronous_mode": "quorum", "synchronous_mode_strict": "auto"}
 FAST = QUORUM | {"peer_lease": 2}
 NEVER = Tags(failover_priority=0)
 
@@ -101,6 +101,28 @@ def test_what_an_asynchronous_cluster_loses():
 def test_findings(given, code, text):
     outcome = judge(given)
     assert outcome.code == code and text in "\n".join(outcome.lines)
+
+
+UNSET = {"synchronous_mode": "quorum", "peer_lease": 2}
+
+
+@pytest.mark.parametrize(
+    ("config", "members", "voters", "warned"),
+    [
+        (UNSET, "abc", "bc", True),
+        (UNSET | {"synchronous_mode_strict": None}, "abc", "bc", True),
+        (UNSET, "ab", "bc", True),
+        (UNSET, "ab", "b", False),
+        (UNSET | {"synchronous_mode_strict": False}, "abc", "bc", False),
+        (UNSET | {"synchronous_mode_strict": True}, "abc", "bc", False),
+        ({}, "abc", "", False),
+    ],
+)
+def test_the_command_that_rules_out_commits_with_one_copy(config, members, voters, warned):
+    cluster = Cluster(leader="a", sync=replace(SYNC, voters=frozenset(voters)), config=config)
+    survey = Survey("demo", cluster, {name: node(name) for name in members})
+    found = [(f["level"], f["command"]) for f in judge(Facts(survey, ETCD)).data["findings"]]
+    assert (("warning", "ha config edit --set synchronous_mode_strict=auto") in found) == warned
 
 
 def test_placement_sees_through_host_names():

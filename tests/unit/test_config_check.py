@@ -26,6 +26,8 @@ def test_each_value_is_shown_with_its_origin():
     assert rows["primary_start_timeout"] == (60, f"bootstrap.dcs, {SECURED}:41")
     assert rows["loop_wait"] == (10, "default")
     assert rows["synchronous_mode"] == ("quorum", "default for a new cluster")
+    assert rows["synchronous_mode_strict"] == ("auto", "default for a new cluster")
+    assert "sync_strict_auto" not in rows
     assert rows["postgresql.parameters.work_mem"] == ("16MB", f"{SECURED}:67")
     assert rows["postgresql.parameters.wal_keep_size"] == ("512MB", f"bootstrap.dcs, {SECURED}:50")
 

@@ -81,6 +81,9 @@ def test_three_peer_leases_always_fit_in_ttl():
         ({"synchronous_mode": "QUORUM"}, Settings(sync_mode=SyncMode.QUORUM), 0),
         ({"synchronous_mode": "on", "pause": "no"}, Settings(sync_mode=SyncMode.PRIORITY), 0),
         ({"synchronous_mode": "quorom"}, Settings(), 1),
+        ({"synchronous_mode_strict": "Auto"}, Settings(sync_strict_auto=True), 0),
+        ({"synchronous_mode_strict": "on"}, Settings(sync_strict=True), 0),
+        ({"synchronous_mode_strict": "automatic"}, Settings(), 1),
         ({"maximum_lag_on_failover": "16MB"}, Settings(), 1),
         ({"member_slots_ttl": "1h"}, Settings(member_slots_ttl=3600), 0),
         ({"master_stop_timeout": "5"}, Settings(primary_stop_timeout=5), 0),
@@ -238,11 +241,12 @@ def test_a_new_cluster_gets_safe_defaults_and_says_so():
         "retry_timeout": 9,
         "mine": "2024-01-31",
         "synchronous_mode": "quorum",
+        "synchronous_mode_strict": "auto",
         "peer_lease": 2,
         "failsafe_mode": True,
         "postgresql": {"use_pg_rewind": True},
     }
-    assert len(added) == 4
+    assert len(added) == 5
     assert local.resolve(None).settings == local.resolve(document).settings
     assert local.resolve({}).settings == Settings()
 
@@ -251,8 +255,13 @@ def test_a_new_cluster_keeps_what_its_configuration_says():
     dcs = "{synchronous_mode: off, failsafe_mode: false, postgresql: {use_pg_rewind: false}}"
     document, added = bootstrap_document(node(f"bootstrap: {{dcs: {dcs}}}"))
     assert added == ()
-    assert "peer_lease" not in document
+    assert not {"peer_lease", "synchronous_mode_strict"} & document.keys()
     assert (document["failsafe_mode"], document["postgresql"]) == (False, {"use_pg_rewind": False})
+
+
+def test_a_new_cluster_can_decline_strictness():
+    document, _ = bootstrap_document(node("bootstrap: {dcs: {synchronous_mode_strict: false}}"))
+    assert document["synchronous_mode_strict"] is False
 
 
 def test_merge_patch():
