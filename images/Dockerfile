@@ -75,4 +75,4 @@ LABEL pg-ha-lab.image=true
 
 FROM runtime
 COPY opt /opt
-RUN python -m compileall -q /opt/lab/src
+RUN python -m compileall -q /opt/lab/src && { [ ! -d /opt/other ] || /opt/images/add-other-build; }

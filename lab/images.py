@@ -21,6 +21,7 @@ from pathlib import Path
 from docker import DockerClient
 from docker.errors import APIError, NotFound
 
+from lab import builds
 from lab.bundled import images_dir
 from lab.engine import LABEL
 from lab.errors import LabError
@@ -43,9 +44,12 @@ Files = dict[str, bytes]
 
 
 def ensure_image(
-    client: DockerClient, *, postgres: int = 17, patroni: str = "4.1.5", say: Say
+    client: DockerClient, *, postgres: int = 17, patroni: str = "4.1.5", ha_from: str = "", say: Say
 ) -> str:
-    """Return the tag of the image for these versions and this source, building what is missing."""
+    """Return the tag of the image for these versions and this source, building what is missing.
+
+    `ha_from`, a commit or a wheel, adds that build of the agent beside the present one.
+    """
     if postgres not in POSTGRES_VERSIONS:
         known = ", ".join(map(str, POSTGRES_VERSIONS))
         raise LabError(f"The lab has no PostgreSQL {postgres}: choose one of {known}.")
@@ -61,6 +65,8 @@ def ensure_image(
     }
     runtime = f"{_RUNTIME_REPOSITORY}:{variant}-{_digest(runtime_files)}"
     source_files = {"Dockerfile": f"FROM {runtime}\n{source_stage}".encode(), **_source_files()}
+    if ha_from:
+        source_files = _with_other_build(source_files, builds.read(ha_from))
     image = f"{LABEL}:{variant}-{_digest(source_files)}"
 
     if _claim(client, image):
@@ -89,12 +95,26 @@ def _source_files() -> Files:
     for command in metadata.distribution(_DISTRIBUTION).entry_points.select(
         group="console_scripts"
     ):
-        files[f"opt/lab/bin/{command.name}"] = (
-            "#!/opt/lab/bin/python\n"
-            f"from {command.module} import {command.attr}\n"
-            f"raise SystemExit({command.attr}())\n"
-        ).encode()
+        files[f"opt/lab/bin/{command.name}"] = _command("/opt/lab", command.module, command.attr)
     return files
+
+
+def _with_other_build(files: Files, other: builds.Build) -> Files:
+    return {
+        **files,
+        **{f"opt/other/src/{name}": content for name, content in other.files.items()},
+        "opt/other/bin/ha": _command("/opt/other", other.module, other.function),
+        "opt/lab/present/ha": files["opt/lab/bin/ha"],
+        "opt/lab/bin/ha": files["opt/images/choose-ha"],
+    }
+
+
+def _command(environment: str, module: str, function: str) -> bytes:
+    return (
+        f"#!{environment}/bin/python\n"
+        f"from {module} import {function}\n"
+        f"raise SystemExit({function}())\n"
+    ).encode()
 
 
 def _read_tree(root: Path) -> Iterator[tuple[str, bytes]]:

@@ -13,10 +13,13 @@ _PROOF_TIMEOUT_S = 15
 
 @dataclass
 class Fault(ABC):
-    """`target` is a host, a role (`leader`, `standby`, `etcd-leader`), or several with commas."""
+    """`target` is a host, a role (`leader`, `standby`, `etcd-leader`), a group (`nodes`, `etcd`),
+    or several with commas.
+    """
 
     NAME: ClassVar[str]
     FREEZES: ClassVar[bool] = False
+    REPLACES_DATA: ClassVar[bool] = False  # it destroys a node's data on purpose
 
     target: str = "leader"
 
@@ -41,11 +44,16 @@ class Fault(ABC):
 
     def aim(self, cluster: Cluster) -> None:
         """Turns roles into names, so that the heal finds the same hosts."""
-        self.target = ",".join(dict.fromkeys(map(cluster.find, self.hosts)))
+        groups = {"nodes": cluster.nodes, "etcd": cluster.stand.etcd_names}
+        names = (name for word in self.hosts for name in groups.get(word) or [cluster.find(word)])
+        self.target = ",".join(dict.fromkeys(names))
 
     def apply(self, cluster: Cluster) -> None:
         """Raises LabError unless the fault is seen to hold on every host."""
         in_parallel(lambda name: self.inject(cluster, cluster[name]), self.hosts)
+        self.prove(cluster)
+
+    def prove(self, cluster: Cluster) -> None:
         in_parallel(
             lambda name: wait_until(
                 lambda: self.holds(cluster, cluster[name]),
