@@ -60,8 +60,10 @@ class Cluster:
         port = 0 if port is None and stand.proxy else port
         if docker.api.networks(filters={"label": f"{LABEL}={name}"}):
             raise LabError(f"A lab named {name!r} is already up: use it, or run `lab down`.")
-        image = ensure_image(docker, postgres=stand.postgres, patroni=stand.patroni, say=say)
-        say(f"Starting 3 etcd and {stand.nodes} PostgreSQL under {stand.agent}")
+        image = ensure_image(
+            docker, postgres=stand.postgres, patroni=stand.patroni, ha_from=stand.ha_from, say=say
+        )
+        say(f"Starting 3 etcd and {len(stand.node_names)} PostgreSQL under {stand.agent}")
         try:
             provision.create(docker, name, stand, image, port)
             cluster = cls(docker, name)
@@ -151,8 +153,9 @@ class Cluster:
 
     @property
     def standbys(self) -> list[str]:
+        """Without the delayed standby."""
         leader = self.present.leader
-        return [node for node in self.nodes if node != leader]
+        return [node for node in self.stand.ordinary_nodes if node != leader]
 
     @property
     def port(self) -> int:
@@ -247,8 +250,13 @@ class Cluster:
     def versions(self) -> dict[str, str]:
         found = self["client"].shell("postgres -V; etcd --version").split()
         versions = {"PostgreSQL": found[2], "etcd": found[found.index("etcd") + 2]}
-        agents = {"ha": __version__, "Patroni": self.stand.patroni}
-        versions |= {n: v for n, v in agents.items() if self.stand.agent in (n.lower(), "mixed")}
+        agents = {
+            "ha": ("ha", __version__),
+            "ha-other": ("ha from", self.stand.build),
+            "patroni": ("Patroni", self.stand.patroni),
+        }
+        running = {self.stand.agent_of(node) for node in self.nodes}
+        versions |= dict(named for agent, named in agents.items() if agent in running)
         return versions | {"Docker": str(self.docker.version()["Version"])}
 
     @cached_property

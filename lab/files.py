@@ -46,6 +46,7 @@ def files_for(name: str, stand: Stand, password: str, certificates: list[str]) -
         files["node.yml"] = yaml.safe_dump(_node(name, stand, password), sort_keys=False)
         files["agent"] = stand.agent_of(name)
         files |= {"clock": "+0\n"} if stand.fake_clock else {}
+        files |= {"production": ""} if stand.production else {}
     if name == "proxy":
         check = "check port 8008" + (f" check-ssl ca-file {_CA}" if stand.tls else "")
         servers = "\n".join(f"    server {node} {node}:5432 {check}" for node in stand.node_names)
@@ -115,7 +116,7 @@ def _node(name: str, stand: Stand, password: str) -> dict[str, Any]:
             "parameters": parameters,
         },
     }
-    if stand.tags and name == stand.node_names[-1]:
+    if stand.tags and name == stand.ordinary_nodes[-1]:
         config["tags"] = dict(stand.tags)
     config = overlay(config, stand.local)
     return overlay(config, _secured(password)) if stand.tls else config

@@ -87,7 +87,9 @@ class Host:
     def sql(self, statement: str, timeout_s: float = 50) -> str:
         """Runs SQL as the superuser, and returns the rows as psql prints them unaligned."""
         psql = ["psql", "-h", "/run/postgresql", "-XAtq", "-v", "ON_ERROR_STOP=1", "-c", statement]
-        return self.run(*psql, user="postgres", timeout_s=timeout_s)
+        # An agent may keep clients out for a moment with a library that cannot be loaded.
+        admitted = {"PGOPTIONS": "-c local_preload_libraries="}
+        return self.run(*psql, user="postgres", timeout_s=timeout_s, env=admitted)
 
     def put(self, files: Mapping[str, str]) -> None:
         """Writes files under /etc/lab."""

@@ -14,6 +14,7 @@ from docker.errors import APIError, NotFound
 from docker.models.networks import Network
 from docker.types import IPAMConfig, IPAMPool, LogConfig
 
+from lab import disks
 from lab.engine import LABEL
 from lab.errors import LabError
 from lab.files import files_for
@@ -46,9 +47,7 @@ def create(docker: DockerClient, lab: str, stand: Stand, image: str, port: int |
     network, subnet = _create_network(docker, lab, stand)
     hosts = addresses(stand, subnet)
     certificates = _certificates(docker, lab, image, hosts) if stand.tls else []
-    for node in stand.node_names:
-        options = _SMALL_DISK if stand.small_disk else {}
-        docker.volumes.create(f"{lab}-{node}", driver_opts=options, labels={LABEL: lab})
+    _create_volumes(docker, lab, stand, image)
 
     def create_one(name: str) -> None:
         options = _options(name, lab, stand)
@@ -77,18 +76,32 @@ def create(docker: DockerClient, lab: str, stand: Stand, image: str, port: int |
     in_parallel(create_one, [name for name in hosts if name != "proxy" or port is not None])
 
 
+def _create_volumes(docker: DockerClient, lab: str, stand: Stand, image: str) -> None:
+    if stand.production:
+        docker.volumes.create(f"{lab}-archive", labels={LABEL: lab})
+    if stand.power_cuts:
+        disks.create(docker, lab, image, stand.node_names)
+        return
+    for node in stand.node_names:
+        options = _SMALL_DISK if stand.small_disk else {}
+        docker.volumes.create(f"{lab}-{node}", driver_opts=options, labels={LABEL: lab})
+
+
 def _options(name: str, lab: str, stand: Stand) -> dict[str, Any]:
     if name == "proxy":
         return {"command": ["haproxy", "-db", "-f", "/etc/lab/haproxy.cfg"], "user": "haproxy"}
+    archive = [f"{lab}-archive:/archive"] if stand.production else []
     if name == "client":
         # It reads a dead node's WAL, and keeps a volume in memory alive while its node is down.
-        volumes = [f"{lab}-{node}:/nodes/{node}:ro" for node in stand.node_names]
+        # A second mount would also keep a file system alive through a real power cut.
+        nodes = [] if stand.power_cuts else stand.node_names
+        volumes = [*(f"{lab}-{node}:/nodes/{node}:ro" for node in nodes), *archive]
         return {"command": ["python", "-m", "lab.inside.observer"], "volumes": volumes}
     options: dict[str, Any] = {"command": ["/opt/images/node"], "cap_add": ["NET_ADMIN"]}
     if name in stand.etcd_names:
         options |= {"mem_limit": "1g", "volumes": ["/var/lib/etcd"]}
     if name in stand.node_names:
-        volumes = [*options.get("volumes", []), f"{lab}-{name}:/var/lib/postgresql"]
+        volumes = [*options.get("volumes", []), f"{lab}-{name}:/var/lib/postgresql", *archive]
         memory = "2g" if stand.small_disk else "1g"
         options |= {"mem_limit": memory, "shm_size": "256m", "volumes": volumes}
     return options
@@ -126,6 +139,7 @@ def remove(docker: DockerClient, lab: str) -> bool:
 
     containers = docker.api.containers(all=True, filters=ours)
     in_parallel(remove_container, containers)
+    disks.remove(docker, lab)
     others: list[Any] = [*docker.networks.list(filters=ours), *docker.volumes.list(filters=ours)]
     in_parallel(lambda thing: thing.remove(), others)
     return bool(containers or others)

@@ -139,7 +139,11 @@ class Run:
         self.active.append(fault)
         fault.apply(self.cluster)
         fields = {"name": fault.title, "targets": fault.hosts, "freezes": fault.FREEZES}
-        self._note("fault", t=t, confirmed=self.now(), **fields)
+        damage = {
+            "replaces_data": fault.REPLACES_DATA,
+            "drops_unsynced": getattr(fault, "drops_unsynced", False),
+        }
+        self._note("fault", t=t, confirmed=self.now(), **fields, **damage)
         return fault
 
     def heal(self, *faults: Fault) -> None:

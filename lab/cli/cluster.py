@@ -20,7 +20,10 @@ def build(stand: Stand) -> None:
     from lab.engine import connect
     from lab.images import ensure_image
 
-    click.echo(ensure_image(connect(), postgres=stand.postgres, patroni=stand.patroni, say=print))
+    image = ensure_image(
+        connect(), postgres=stand.postgres, patroni=stand.patroni, ha_from=stand.ha_from, say=print
+    )
+    click.echo(image)
 
 
 @click.command()

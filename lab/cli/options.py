@@ -51,10 +51,23 @@ _STAND_OPTIONS = [
     click.option("--small-disk", is_flag=True, help="Small volumes, for the fault full-disk."),
     click.option("--fake-clock", is_flag=True, help="libfaketime, for the fault clock-step."),
     click.option("--scale", type=click.IntRange(1, 200), default=5, help="Of pgbench's tables."),
+    click.option(
+        "--power-cuts",
+        is_flag=True,
+        help="Power cuts drop unsynced data. Uses short-lived privileged containers.",
+    ),
+    click.option("--ha-from", default="", metavar="COMMIT_OR_WHEEL", help="Another build of ha."),
+    click.option(
+        "--ha-from-nodes",
+        type=click.IntRange(0, 8),
+        default=0,
+        help="How many nodes run that build, from the first.  [default: all]",
+    ),
 ]
 _STAND_FIELDS = (
     *("agent", "profile", "nodes", "postgres", "patroni", "ha_nodes", "leader"),
     *("etcd_apart", "tls", "small_disk", "fake_clock", "scale"),
+    *("production", "power_cuts", "ha_from", "ha_from_nodes"),
 )
 
 
@@ -69,7 +82,7 @@ def with_config(stand: Stand, paths: Sequence[Path]) -> Stand:
     return adapted
 
 
-def stand_options(command: Command) -> Command:
+def stand_options(command: Command, production: bool = False) -> Command:
     """Gives the command one argument, `stand`, for all the options that describe a cluster."""
 
     @functools.wraps(command)
@@ -77,10 +90,20 @@ def stand_options(command: Command) -> Command:
         stand = Stand(**{name: options.pop(name) for name in _STAND_FIELDS})
         command(stand=with_config(stand, options.pop("config")), **options)
 
-    decorated: Command = with_stand
+    decorated: Command = click.option(
+        "--production/--no-production",
+        default=production,
+        show_default=True,
+        help="A WAL archive, backups, a tablespace and a delayed standby.",
+    )(with_stand)
     for option in reversed(_STAND_OPTIONS):
         decorated = option(decorated)
     return decorated
+
+
+def production_stand_options(command: Command) -> Command:
+    """`stand_options`, with `--production` on unless the user says otherwise."""
+    return stand_options(command, production=True)
 
 
 def clean_up_on_signals() -> None:

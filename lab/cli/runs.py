@@ -10,6 +10,7 @@ import click
 
 from lab.cli.options import (
     clean_up_on_signals,
+    production_stand_options,
     results_option,
     runs_option,
     stand_options,
@@ -79,7 +80,7 @@ def experiment(
 @click.option("--seed", type=click.IntRange(0), help="The same seed gives the same schedule.")
 @click.option("--minutes", type=click.FloatRange(0.1, 180), default=5, show_default=True)
 @runs_option
-@stand_options
+@production_stand_options
 def chaos(seed: int | None, minutes: float, runs: Path, stand: Stand) -> None:
     """Inject random overlapping faults, heal them, demand recovery, and judge the history.
 
