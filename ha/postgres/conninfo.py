@@ -10,6 +10,7 @@ from psycopg.conninfo import make_conninfo
 from psycopg.rows import TupleRow
 
 from ha.config.model import Login, PostgresConfig
+from ha.postgres import sslkey
 from ha.postgres.files import make_directory, read_file, write_file
 from ha.postgres.programs import PostgresError, reporting
 
@@ -100,12 +101,13 @@ def address(conn_url: str) -> dict[str, str]:
 
 
 def _remote(pg: PostgresConfig, login: Login, conn_url: str) -> dict[str, str]:
+    """Holds no secret."""
     return {
         "user": login.username,
         "passfile": str(pg.pgpass),
         **address(conn_url),
         **_IMPATIENT,
-        **login.libpq,
+        **sslkey.without_password(pg, login),
     }
 
 
@@ -118,14 +120,9 @@ def primary_conninfo(pg: PostgresConfig, name: str, conn_url: str) -> str:
 def program_login(pg: PostgresConfig, login: Login, conn_url: str) -> tuple[str, dict[str, str]]:
     """A connection string that is fit for a command line, and the environment it needs."""
     write_pgpass(pg)
+    sslkey.write_copy(pg, login)
     parameters = {**_remote(pg, login, conn_url), "dbname": pg.database}
-    env = {"PGPASSFILE": str(pg.pgpass)}
-    if key_password := parameters.pop("sslpassword", None):
-        service = pg.pgpass.with_name(f"{pg.pgpass.name}.service")
-        with reporting(f"write {service}"):
-            write_file(service, f"[ha]\nsslpassword={key_password}\n")
-        env |= {"PGSERVICEFILE": str(service), "PGSERVICE": "ha"}
-    return make_conninfo("", **parameters), env
+    return make_conninfo("", **parameters), {"PGPASSFILE": str(pg.pgpass)}
 
 
 def write_pgpass(pg: PostgresConfig) -> None:
@@ -143,6 +140,7 @@ def write_pgpass(pg: PostgresConfig) -> None:
         make_directory(pg.pgpass.parent)
         write_file(pg.pgpass, "".join(lines))
         pg.pgpass.chmod(0o600)  # libpq ignores a file that others can read
+    sslkey.refresh_for_streaming(pg)
 
 
 @asynccontextmanager
@@ -151,10 +149,15 @@ async def connect(
 ) -> AsyncIterator[Connection]:
     """A session on another member. The timeout covers the whole block."""
     where = "{host}:{port}".format_map(address(conn_url))
+    if "sslpassword" in pg.replication.libpq:
+        # A standby that does not stream asks its source why, and the cause may be a renewed key.
+        await asyncio.to_thread(sslkey.refresh_for_streaming, pg)
     conninfo = make_conninfo(
         "",
         **{
-            **_remote(pg, login, conn_url),
+            "passfile": str(pg.pgpass),
+            **address(conn_url),
+            **_IMPATIENT,
             **_credentials(login),
             "dbname": pg.database,
             "application_name": "ha probe",

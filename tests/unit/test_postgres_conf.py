@@ -171,7 +171,7 @@ def test_passwords_stay_out_of_what_other_programs_are_given(pg):
     url = "postgres://intruder:x@[::1]:6000/db?sslmode=disable"
     conninfo, env = program_login(pg, login, url)
     assert "cret" not in conninfo + "".join(env.values())
-    assert "key-secret" in Path(env["PGSERVICEFILE"]).read_text()
+    assert "cret" not in primary_conninfo(pg, "b", url)
     assert pg.pgpass.read_text() == "*:*:*:rep\\:l:se\\\\cret\n"
     assert pg.pgpass.stat().st_mode & 0o777 == 0o600
     streaming = conninfo_to_dict(primary_conninfo(pg, "it's b", url))
