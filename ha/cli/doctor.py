@@ -6,6 +6,7 @@ from dataclasses import asdict
 from urllib.parse import urlsplit
 
 from ha.cli.connection import MEMBER_TIMEOUT_S, Connection
+from ha.cli.exposure import open_endpoints
 from ha.cli.findings import Facts, Finding, Level, findings
 from ha.cli.forecast import Forecast, forecast
 from ha.cli.output import Exit, Outcome, names
@@ -19,15 +20,17 @@ _LOOKUP_S = 0.5
 
 
 async def examine(connection: Connection) -> Outcome:
-    survey, health = await asyncio.gather(
-        _survey(connection), connection.store.client.health(MEMBER_TIMEOUT_S)
+    config = connection.config
+    survey, health, open_etcd = await asyncio.gather(
+        _survey(connection),
+        connection.store.client.health(MEMBER_TIMEOUT_S),
+        open_endpoints(config.etcd, config.prefix, MEMBER_TIMEOUT_S),
     )
     hosts = [urlsplit(endpoint.url).hostname or "" for endpoint in health]
     hosts += [survey.leader.host] if survey.leader else []
     addresses = dict(zip(hosts, await asyncio.gather(*map(_addresses, hosts)), strict=True))
-    rest = connection.config.rest
-    protected = rest is None or access.level(rest) == "protected"
-    return judge(Facts(survey, tuple(health), addresses, protected))
+    protected = config.rest is None or access.level(config.rest) == "protected"
+    return judge(Facts(survey, tuple(health), addresses, protected, open_etcd))
 
 
 async def _survey(connection: Connection) -> Survey:
@@ -58,7 +61,7 @@ def judge(facts: Facts) -> Outcome:
         "leader": facts.survey.cluster.leader,
         "failover": asdict(failover),
         "findings": [asdict(finding) for finding in found],
-        "etcd": [asdict(endpoint) for endpoint in facts.etcd],
+        "etcd": [asdict(e) | {"open": e.url in facts.open_etcd} for e in facts.etcd],
     }
     return Outcome(data, list(_lines(failover, found)), code)
 

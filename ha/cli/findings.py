@@ -1,15 +1,20 @@
 """What `ha doctor` makes of the facts, apart from the failover itself. Pure."""
 
+import json
+import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from urllib.parse import urlsplit
 
+from ha.cli.exposure import on_loopback
 from ha.cli.forecast import unfit
 from ha.cli.output import names, size
 from ha.cli.survey import Node, Survey, dig
-from ha.config import settings_from
+from ha.config import corrections_in, settings_from
+from ha.config.reader import Correction
 from ha.core.slots import slot_name
 from ha.etcd.client import EndpointHealth
 
@@ -39,6 +44,7 @@ class Facts:
     etcd: tuple[EndpointHealth, ...]
     addresses: Mapping[str, frozenset[str]] = field(default_factory=dict)  # of host names
     file_protects_rest: bool = True  # Patroni does not tell, so the file has to stand in
+    open_etcd: tuple[str, ...] = ()  # the endpoints that answer a stranger
 
 
 def findings(facts: Facts) -> list[Finding]:
@@ -50,6 +56,7 @@ def findings(facts: Facts) -> list[Finding]:
         *_etcd(facts),
         *_placement(facts),
         *_access(facts),
+        *_etcd_access(facts),
         *_configuration(survey),
         *_strictness(survey),
         *_peer_lease(survey),
@@ -166,6 +173,16 @@ def _access(facts: Facts) -> Iterator[Finding]:
         yield Finding(Level.WARNING, "access", text)
 
 
+def _etcd_access(facts: Facts) -> Iterator[Finding]:
+    hosts = {url: urlsplit(url).hostname or "" for url in facts.open_etcd}
+    if urls := [u for u, h in hosts.items() if not on_loopback(h, facts.addresses.get(h, ()))]:
+        text = (
+            f"etcd at {names(urls)} answers a client with no certificate and no password, so "
+            "whoever reaches it can run commands on the database hosts; require client certificates"
+        )
+        yield Finding(Level.WARNING, "access", text)
+
+
 def _configuration(survey: Survey) -> Iterator[Finding]:
     shared = settings_from(survey.cluster.config)[1]
     local: defaultdict[str, list[str]] = defaultdict(list)
@@ -173,8 +190,20 @@ def _configuration(survey: Survey) -> Iterator[Finding]:
         for note in node.own(list, "notes") or ():
             if note not in shared:
                 local[str(note)].append(node.name)
+    corrections = corrections_in(survey.cluster.config)
     for note in (*shared, *(f"{names(members)}: {note}" for note, members in local.items())):
-        yield Finding(Level.NOTE, "config", note)
+        if note in corrections:
+            yield Finding(Level.WARNING, "config", note, _edit_command(corrections[note]))
+        else:
+            yield Finding(Level.NOTE, "config", note)
+
+
+def _edit_command(correction: Correction) -> str:
+    path, value = list(correction.path), correction.value
+    while not all(re.fullmatch(r"[\w-]+", name) for name in path):  # --set splits at . and =
+        value = {path.pop(): value}
+    assignment = f"{'.'.join(path)}={json.dumps(value)}"
+    return f"ha config edit --set {shlex.quote(assignment)}"
 
 
 def _strictness(survey: Survey) -> Iterator[Finding]:

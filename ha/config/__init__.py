@@ -1,6 +1,6 @@
 """Reads Patroni's configuration: the local YAML and the `/config` key."""
 
-from ha.config.dynamic import problems_in, settings_from
+from ha.config.dynamic import corrections_in, problems_in, settings_from
 from ha.config.errors import ConfigError
 from ha.config.loader import LocalConfig, bootstrap_document, load, load_client
 from ha.config.model import ClientConfig, Config
@@ -15,6 +15,7 @@ __all__ = [
     "ConfigError",
     "LocalConfig",
     "bootstrap_document",
+    "corrections_in",
     "load",
     "load_client",
     "merge_patch",

@@ -66,7 +66,7 @@ def with_defaults(dcs: Node) -> tuple[Node, tuple[str, ...]]:
     """`bootstrap.dcs` with our defaults added, and a sentence for each."""
     sentences = []
     for key, value, benefit in _DEFAULTS:
-        shared, report = dynamic.read_tree(dcs)
+        shared, report = dynamic.read_tree(dcs, as_meant=True)
         given = reduce(getitem, key.split("."), Field(dcs, report))
         if not given.is_empty or (
             key in _ONLY_IF_SYNCHRONOUS and shared.settings.sync_mode is SyncMode.OFF
@@ -77,7 +77,8 @@ def with_defaults(dcs: Node) -> tuple[Node, tuple[str, ...]]:
     return dcs, tuple(sentences)
 
 
-def with_timings(dcs: Node) -> dict[str, Any]:
-    """The document to write, with the timings as they will apply."""
-    settings = dynamic.read_tree(dcs)[0].settings
-    return {**dcs.plain(), **{key: int(getattr(settings, key)) for key in dynamic.MIN_TIMINGS}}
+def normalised(dcs: Node) -> dict[str, Any]:
+    """The document to write: spelled so that Patroni reads what was meant, timings as clamped."""
+    shared, report = dynamic.read_tree(dcs, as_meant=True)
+    document = dcs.replacing({path: fix.value for path, fix in report.corrections.items()})
+    return {**document, **{key: int(getattr(shared.settings, key)) for key in dynamic.MIN_TIMINGS}}

@@ -10,7 +10,7 @@ from typing import Any
 from ha.config import postgres, values
 from ha.config.errors import ConfigError
 from ha.config.model import PermanentSlot
-from ha.config.reader import Field, Invalid, Report, Severity, Table, pick, section
+from ha.config.reader import Correction, Field, Invalid, Report, Severity, Table, pick, section
 from ha.config.tree import Node, check_json, tree_of
 from ha.core.settings import Settings, SyncMode
 
@@ -46,7 +46,7 @@ class Shared:
 
 
 def _timing(field: Field) -> int:
-    seconds = values.number(field)
+    seconds = values.number(field, counts=values.SECONDS)
     if isinstance(field.value, str) and seconds != int(seconds):
         raise Invalid("expected whole seconds")
     if seconds > values.INT_MAX:
@@ -119,7 +119,7 @@ def is_standby_cluster(field: Field) -> bool:
     return any(field[key].value for key in ("host", "port", "restore_command"))
 
 
-_LAG = values.integer(-(2**63), 2**63)
+_LAG = values.integer(-(2**63), 2**63, counts=values.BYTES)
 _KEYS: Table = {
     **dict.fromkeys(MIN_TIMINGS, _timing),
     "peer_lease": _peer_lease,
@@ -131,8 +131,8 @@ _KEYS: Table = {
     "maximum_lag_on_failover": _LAG,
     "maximum_lag_on_syncnode": _LAG,
     "check_timeline": values.boolean,
-    "primary_start_timeout": values.integer(0),
-    "primary_stop_timeout": values.integer(),
+    "primary_start_timeout": values.integer(0, counts=values.SECONDS),
+    "primary_stop_timeout": values.integer(counts=values.SECONDS),
     "max_timelines_history": values.integer(0),
     "member_slots_ttl": values.integer(0, units=values.SECONDS),
     "postgresql": postgres.shared_section,
@@ -197,10 +197,12 @@ def by_key(settings: Settings) -> dict[str, Any]:
     return {keys.get(name, name): value for name, value in named.items()}
 
 
-def read_tree(tree: Node, key: str = "") -> tuple[Shared, Report]:
+def read_tree(tree: Node, key: str = "", *, as_meant: bool = False) -> tuple[Shared, Report]:
     if not isinstance(tree.value, dict):
         raise ConfigError([f"{tree.origin}: expected a JSON object"])
-    report = Report(dict.fromkeys(("parameters", "pg_hba", "use_pg_rewind"), "postgresql"))
+    report = Report(
+        dict.fromkeys(("parameters", "pg_hba", "use_pg_rewind"), "postgresql"), as_meant
+    )
     return read_shared(Field(tree, report, key)), report
 
 
@@ -226,4 +228,17 @@ def problems_in(dynamic: object, before: object = None) -> list[str]:
         check_json(dynamic)
     except ValueError as error:
         return found or [f"{ORIGIN}: {error}"]
+    return found
+
+
+def corrections_in(dynamic: Mapping[str, Any] | None) -> dict[str, Correction]:
+    """The notes of `settings_from` on values that miss their clear aim, each with its remedy."""
+    _, report = read_tree(tree_of(dynamic or {}, ORIGIN))
+    meant = read_tree(tree_of(dynamic or {}, ORIGIN), as_meant=True)[1]
+    notes, found = report.notes(), {}
+    for correction in meant.corrections.values():
+        about = f"{ORIGIN}: {correction.key}: "
+        note = next((note for note in notes if note.startswith(about)), None)
+        if note and correction.key in meant.sources:  # it is valid once it is read as meant
+            found[note] = correction
     return found

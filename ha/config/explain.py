@@ -46,7 +46,7 @@ def _shown(key: str, value: Any) -> Any:
 
 def _from_bootstrap(local: LocalConfig) -> dict[str, Source]:
     """The cluster-wide values that no local key replaces, under their names in `/config`."""
-    _, report = read_tree(local.first_revision())
+    _, report = read_tree(local.first_revision(), as_meant=True)
     found = {}
     for key, source in report.sources.items():
         name, _, _ = key.removeprefix("postgresql.").partition(".")

@@ -54,7 +54,7 @@ class LocalConfig:
         if dynamic is not None:
             shared, report = read_tree(tree_of(dynamic, ORIGIN))
         else:
-            shared, report = read_tree(self.first_revision(), bootstrap.DCS_KEY)
+            shared, report = read_tree(self.first_revision(), bootstrap.DCS_KEY, as_meant=True)
         synchronous = shared.settings.sync_mode is not SyncMode.OFF
         joined, notes = postgres.join(self.postgresql, shared.postgresql, self.scope, synchronous)
         return Config(
@@ -88,7 +88,7 @@ def _prefix(found: Mapping[str, Any]) -> str:
 
 def load(path: Path | None, environ: Mapping[str, str]) -> LocalConfig:
     """Reads a file or a directory and the PATRONI_* variables. Raises `ConfigError`."""
-    report = Report(sections.HOMES)
+    report = Report(sections.HOMES, as_meant=True)
     root = Field(gather(path, environ, report), report)
     found = root.section(sections.NODE, ("scope", "name", "etcd3", "restapi", "postgresql"))
     report.raise_if_invalid()
@@ -121,7 +121,7 @@ def load_client(
 
     `scope` names the cluster in place of the file's. Raises `ConfigError`.
     """
-    report = Report()
+    report = Report(as_meant=True)
     tree = gather(path, environ, report)
     if scope is not None:
         tree = tree.overlaid(nested("scope", tree_of(scope, "command line")))
@@ -141,4 +141,4 @@ def load_client(
 def bootstrap_document(local: LocalConfig) -> tuple[dict[str, Any], tuple[str, ...]]:
     """The `/config` of a new cluster, and a sentence for each default that was added."""
     dcs, sentences = bootstrap.with_defaults(local.dcs)
-    return bootstrap.with_timings(dcs), sentences
+    return bootstrap.normalised(dcs), sentences

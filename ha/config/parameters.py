@@ -28,7 +28,8 @@ def _wal_level(field: Field) -> str:
 
 def _wal_keep_size(field: Field) -> str:
     megabytes = values.integer(16, units=values.MEGABYTES)(field)
-    return field.value if isinstance(field.value, str) else f"{megabytes}MB"
+    respelled = field.report.as_meant and field.path in field.report.corrections
+    return field.node.text if isinstance(field.value, str) and not respelled else f"{megabytes}MB"
 
 
 # Every member must agree on these, so only /config sets them: name -> (default, reader).

@@ -71,7 +71,7 @@ _ANYWHERE: Table = {
     "callbacks": section(dict.fromkeys(_CALLBACKS, values.command)),
     "pre_promote": values.command,
     "before_stop": values.command,
-    "pg_ctl_timeout": values.integer(1),
+    "pg_ctl_timeout": values.integer(1, counts=values.SECONDS),
     "rewind": refused("options for pg_rewind are not supported"),
 }
 _NODE_ONLY: Table = {

@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import Any, TypeVar
 
 from ha.config.errors import ConfigError
-from ha.config.tree import Node
+from ha.config.tree import KeyPath, Node
 
 T = TypeVar("T")
 Reader = Callable[["Field"], Any]
@@ -39,9 +39,21 @@ class Source:
     origin: str
 
 
+@dataclass(frozen=True, slots=True)
+class Correction:
+    """What was meant, as JSON data that Patroni reads in the same way."""
+
+    key: str
+    path: KeyPath
+    value: Any = field(repr=False)
+
+
 @dataclass(slots=True)
 class Report:
     homes: Mapping[str, str] = field(default_factory=dict)  # the section of a misplaced key
+    # For a node's own files. What is in etcd keeps Patroni's meaning, as all members must agree.
+    as_meant: bool = False
+    corrections: dict[KeyPath, Correction] = field(default_factory=dict)
     findings: list[tuple[Severity, str]] = field(default_factory=list)
     sources: dict[str, Source] = field(default_factory=dict)
 
@@ -65,6 +77,7 @@ class Field:
     node: Node
     report: Report
     key: str = ""
+    path: KeyPath = ()
 
     @property
     def value(self) -> Any:
@@ -79,7 +92,8 @@ class Field:
         children = self.value if isinstance(self.value, dict) else {}
         label = name if name.isprintable() and len(name) < 100 else ascii(name[:100])
         node = children.get(name, Node(None, self.node.origin))
-        return Field(node, self.report, f"{self.key}.{label}" if self.key else label)
+        key = f"{self.key}.{label}" if self.key else label
+        return Field(node, self.report, key, (*self.path, name))
 
     def entries(self) -> dict[str, "Field"]:
         if not isinstance(self.value, dict):
@@ -89,11 +103,20 @@ class Field:
     def items(self) -> list["Field"]:
         if not isinstance(self.value, list):
             raise Invalid("expected a list")
-        return [Field(n, self.report, f"{self.key}[{i}]") for i, n in enumerate(self.value)]
+        return [
+            Field(node, self.report, f"{self.key}[{i}]", (*self.path, str(i)))
+            for i, node in enumerate(self.value)
+        ]
 
     def say(self, text: str, severity: Severity = Severity.NOTE) -> None:
         message = ": ".join(filter(None, (self.node.origin, self.key, text)))
         self.report.findings.append((severity, message))
+
+    def correct(self, value: Any) -> None:
+        self.report.corrections[self.path] = Correction(self.key, self.path, value)
+
+    def say_unlike_patroni(self, meant: str, patroni: str) -> None:
+        self.say(f"read as {meant}, but Patroni {patroni}; write {meant} to suit both")
 
     def reject(self, cause: str) -> None:
         self.say(cause, Severity.INVALID)

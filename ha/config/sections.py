@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Mapping
 
-from ha.config import dynamic, network, postgres, values
+from ha.config import dynamic, network, postgres, spelling, values
 from ha.config.bootstrap import BOOTSTRAP, DCS_KEY, bootstrap_section
 from ha.config.model import LogConfig, WatchdogConfig
-from ha.config.reader import Field, Invalid, Severity, Table, ignored, refused
+from ha.config.reader import Field, Invalid, Table, ignored, refused
 from ha.config.tags import TAGS, tags_section
 
 OTHER_SYSTEMS: Mapping[str, str] = {
@@ -64,7 +64,7 @@ LOG: Table = {
     "format": _log_format,
     "dateformat": values.line,
     "dir": values.path,
-    "file_size": values.integer(0, 2**63),
+    "file_size": values.integer(0, 2**63, counts=values.BYTES),
     "file_num": values.integer(0),
     "max_queue_size": values.integer(1),
     "loggers": values.mapping_of(_LEVEL),
@@ -77,11 +77,12 @@ LOG: Table = {
 
 
 def _watchdog_mode(field: Field) -> str:
-    if field.value is True:
-        field.say("means off, as in Patroni; write automatic or required", Severity.MISREAD)
-    if isinstance(field.value, bool):
-        return "off"
-    short = {"auto": "automatic", "require": "required", "false": "off"}
+    switch = spelling.switch(field.node.text)
+    if switch:
+        field.say_unlike_patroni("automatic", "takes it for off")
+    if switch is not None:
+        return "automatic" if switch else "off"
+    short = {"auto": "automatic", "require": "required"}
     return short.get(field.node.text) or values.choice("off", "automatic", "required")(field)
 
 
@@ -93,7 +94,7 @@ def _watchdog_driver(field: Field) -> None:
 _WATCHDOG: Table = {
     "mode": _watchdog_mode,
     "device": values.path,
-    "safety_margin": values.integer(-1),
+    "safety_margin": values.integer(-1, counts=values.SECONDS),
     "driver": _watchdog_driver,
 }
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ha.config import values
+from ha.config import spelling, values
 from ha.config.reader import Field, Report, Table, closest, pick
 from ha.config.tree import tree_of
 from ha.core.settings import Tags
@@ -28,13 +28,20 @@ def _priority(field: Field, found: Mapping[str, Any], switch: str) -> int:
     return 0 if found[switch] else 1
 
 
+def _own(field: Field) -> Any:
+    if isinstance(field.value, int) and spelling.has_leading_zero(field.node.text):
+        field.say_unlike_patroni(f'"{field.node.text}"', f"publishes {field.value}")
+        return field.node.text
+    return field.node.plain()
+
+
 def tags_section(field: Field) -> tuple[Tags, dict[str, Any]]:
     """The tags that decisions use, and the ones to publish, the user's own included."""
     own = [name for name in field.entries() if name not in TAGS]
     for name in own:
         if meant := closest(name, TAGS):
             field[name].say(f"published as a tag of your own; did you mean {meant}?")
-    found = field.section({**TAGS, **dict.fromkeys(own, lambda tag: tag.node.plain())})
+    found = field.section({**TAGS, **dict.fromkeys(own, _own)})
     tags = Tags(
         failover_priority=_priority(field, found, "nofailover"),
         sync_priority=_priority(field, found, "nosync"),

@@ -9,6 +9,8 @@ from typing import Any
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 
+KeyPath = tuple[str, ...]  # keys, and positions in lists
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -25,6 +27,14 @@ class Node:
         if isinstance(self.value, list):
             return [child.plain() for child in self.value]
         return self.value
+
+    def replacing(self, values: Mapping[KeyPath, Any], at: KeyPath = ()) -> Any:
+        """Like `plain`, with other values at some paths."""
+        if isinstance(self.value, dict):
+            return {key: child.replacing(values, (*at, key)) for key, child in self.value.items()}
+        if isinstance(self.value, list):
+            return [child.replacing(values, (*at, str(i))) for i, child in enumerate(self.value)]
+        return values.get(at, self.value)
 
     def overlaid(self, other: "Node") -> "Node":
         """Mappings merge, a null removes what was there, and anything else replaces it."""

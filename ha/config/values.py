@@ -1,4 +1,4 @@
-"""Readers for single values, with the meaning that Patroni gives them."""
+"""Readers for single values: as meant in a node's files, and as Patroni has them in etcd."""
 
 import ipaddress
 import math
@@ -9,14 +9,17 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+from ha.config import spelling
 from ha.config.model import Address
 from ha.config.reader import Field, Invalid, Severity, suggestion
+from ha.config.spelling import Units
 
 T = TypeVar("T")
 
 INT_MAX = 2**31 - 1
 SECONDS = {"ms": 0.001, "s": 1, "min": 60, "h": 3600, "d": 86400}
 MEGABYTES = {"B": 2**-20, "kB": 2**-10, "MB": 1, "GB": 2**10, "TB": 2**20}
+BYTES = {unit: size * 2**20 for unit, size in MEGABYTES.items()}
 
 _BOOLEANS = dict.fromkeys(("on", "true", "yes", "1"), True)
 _BOOLEANS |= dict.fromkeys(("off", "false", "no", "0"), False)
@@ -33,6 +36,8 @@ def text(field: Field) -> str:
         raise Invalid("expected text; quote a value that has brackets or a colon and a space")
     if re.search("[\0\ud800-\udfff]", field.node.text):
         raise Invalid("must be UTF-8 text without a NUL character")
+    if isinstance(field.value, int | float) and str(field.value) != _typed_number(field):
+        field.correct(_typed_number(field))  # or 0123 would reach /config as 83
     return field.node.text
 
 
@@ -59,37 +64,81 @@ def boolean(field: Field) -> bool:
 
 
 def truthy(field: Field) -> bool:
-    """A switch that Patroni does not parse, so that any text at all turns it on."""
+    """A switch that Patroni does not parse, so that for it any text at all is true."""
     if isinstance(field.value, dict | list):
         raise Invalid("expected true or false")
-    if field.value and not _BOOLEANS.get(str(field.value).lower()):
+    if not isinstance(field.value, str):
+        return bool(field.value)
+    meant = spelling.switch(field.value)
+    if meant:
+        return True
+    field.correct(meant)
+    if not field.report.as_meant:
         cause = 'counts as true, as in Patroni, like any text (even "false")'
-        field.say(f"{cause}; write true or false without quotes", Severity.MISREAD)
-    return bool(field.value)
+        advice = "true or false" if meant is None else "false"
+        field.say(f"{cause}; write {advice} without quotes", Severity.MISREAD)
+        return True
+    if meant is None:
+        raise Invalid("expected true or false")
+    field.say_unlike_patroni("false", "takes any text for true")
+    return False
 
 
-def number(field: Field, units: dict[str, float] | None = None) -> float:
+def number(field: Field, units: Units | None = None, counts: Units | None = None) -> float:
+    """`units` are those that Patroni takes here. `counts` is for a key where it takes none."""
+    meant = spelling.amount(_typed_number(field), units or counts or {})
+    try:
+        patronis = _patronis_number(field, units or {})
+    except Invalid as invalid:
+        if meant is None:
+            raise
+        meant = meant if units else math.ceil(meant)  # 0 often means "off"
+        field.correct(meant)
+        if not field.report.as_meant:
+            raise Invalid(f"{invalid}; write {meant}") from None
+        field.say_unlike_patroni(str(meant), "cannot read this unit here")
+        return meant
+    if meant is None or not spelling.has_leading_zero(_typed_number(field)):
+        return patronis
+    field.correct(meant)
+    if math.isclose(meant, patronis, abs_tol=1e-6):
+        return patronis
+    if not field.report.as_meant:
+        field.say(f"the leading zero makes it octal: {patronis:g}; write {meant}", Severity.MISREAD)
+        return patronis
+    field.say_unlike_patroni(str(meant), f"takes the leading zero for octal: {patronis:g}")
+    return meant
+
+
+def _typed_number(field: Field) -> str:
+    """Without the underscores that YAML allows in one."""
+    typed = field.node.text.strip()
+    return typed if isinstance(field.value, str) else typed.replace("_", "")
+
+
+def _patronis_number(field: Field, units: Units) -> float:
     """A number as PostgreSQL reads one: 010 is octal and 0x10 hexadecimal."""
     typed = "" if isinstance(field.value, dict | list) else str(field.value).strip()
     match = _NUMBER.fullmatch(typed) if len(typed) < 64 else None
-    if not match or (match[2] and match[2] not in (units or {})):
+    if not match or (match[2] and match[2] not in units):
         unit = f"with or without a unit ({', '.join(units)})" if units else "without a unit"
         raise Invalid(f"expected a number, {unit}")
-    digits, scale = match[1], (units or {}).get(match[2], 1)
+    digits, scale = match[1], units.get(match[2], 1)
     base = 16 if "x" in digits else 8 if re.fullmatch("[-+]?0[0-7]+", digits) else None
     value = (int(digits, base) if base else float(digits)) * scale
     if not math.isfinite(value):
         raise Invalid("is too large")
-    if re.fullmatch("[-+]?0[0-7]+", field.node.text) and value != int(field.node.text):
-        field.say(f"the leading zero makes it octal: {value:.0f}", Severity.MISREAD)
     return value
 
 
 def integer(
-    low: int = -INT_MAX, high: int = INT_MAX, units: dict[str, float] | None = None
+    low: int = -INT_MAX,
+    high: int = INT_MAX,
+    units: Units | None = None,
+    counts: Units | None = None,
 ) -> Callable[[Field], int]:
     def read(field: Field) -> int:
-        value = round(number(field, units))
+        value = round(number(field, units, counts))
         if not low <= value <= high:
             raise Invalid(f"must be at least {low}" if value < low else f"must be at most {high}")
         return value

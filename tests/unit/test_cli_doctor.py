@@ -125,6 +125,26 @@ def test_the_command_that_rules_out_commits_with_one_copy(config, members, voter
     assert (("warning", "ha config edit --set synchronous_mode_strict=auto") in found) == warned
 
 
+@pytest.mark.parametrize(
+    ("host", "addresses", "local"),
+    [
+        ("127.0.1.1", (), True),
+        ("::1", (), True),
+        ("::ffff:127.0.0.1", (), True),
+        ("localhost", (), True),
+        ("db1.invalid", ("127.0.1.1", "::1"), True),
+        ("db1.invalid", ("127.0.1.1", "192.0.2.1"), False),
+        ("db1.invalid", (), False),
+        ("192.0.2.1", (), False),
+    ],
+)
+def test_an_open_etcd_is_tolerated_only_on_loopback(host, addresses, local):
+    url = f"http://[{host}]:2379" if ":" in host else f"http://{host}:2379"
+    given = replace(facts(), addresses={host: frozenset(addresses)}, open_etcd=(url,))
+    warnings = [f["text"] for f in judge(given).data["findings"] if f["level"] == "warning"]
+    assert [url in text and "no certificate" in text for text in warnings] == [True] * (not local)
+
+
 def test_placement_sees_through_host_names():
     named = facts(etcd=(replace(ETCD[1], url="http://one.invalid:2379"), ETCD[2], ETCD[2]))
     assert judge(named).code == 0

@@ -276,7 +276,7 @@ def test_an_edit_is_refused_only_for_what_it_breaks():
     assert problems_in({"ttl": 5, "mine": 1}) == []
     assert problems_in([]) == ["/config: expected a JSON object"]
     old = {"ttl": "40s"}
-    assert problems_in(old) == ["/config: ttl: expected a number, without a unit"]
+    assert problems_in(old) == ["/config: ttl: expected a number, without a unit; write 40"]
     assert problems_in({**old, "pause": True}, before=old) == []
     assert (
         len(problems_in({"standby_cluster": {"port": 1}, "postgresql": {"use_pg_rewind": "no"}}))

@@ -180,9 +180,9 @@ def test_every_problem_is_named_at_once(refusal):
 @pytest.mark.parametrize(
     ("extra", "note"),
     [
-        ("tags: {nofailover: 'false'}", "tags.nofailover: counts as true"),
+        ("tags: {nofailover: 'false'}", "tags.nofailover: read as false"),
         ("tags: {nofailver: true}", "did you mean nofailover?"),
-        ("watchdog: {mode: on}", "watchdog.mode: means off"),
+        ("watchdog: {mode: on}", "watchdog.mode: read as automatic"),
         ("namespce: x", "namespce: unknown key, ignored; did you mean namespace?"),
         ("ttl: 60", "ttl: ignored here; it belongs under bootstrap.dcs"),
         ("pg_hba: []", "pg_hba: ignored here; it belongs under postgresql"),

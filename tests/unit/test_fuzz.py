@@ -238,7 +238,9 @@ def node_file(rng, tmp):
         return False
     config = local.resolve(None)
     must_be_json([*map(asdict, explain(local)), *missing_on_host(local), config.notes])
-    must_read_back("config", bootstrap_document(local)[0])
+    document = bootstrap_document(local)[0]
+    must_read_back("config", document)
+    assert not local.bootstrap or local.resolve(document).settings == config.settings
     own = replace(member("a"), api_url=config.rest.api_url, details={"tags": config.published_tags})
     conn_url = f"postgres://{config.postgres.connect_address}/{config.postgres.database}"
     must_read_back("members/a", replace(own, conn_url=conn_url))
