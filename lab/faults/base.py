@@ -20,6 +20,7 @@ class Fault(ABC):
     NAME: ClassVar[str]
     FREEZES: ClassVar[bool] = False
     REPLACES_DATA: ClassVar[bool] = False  # it destroys a node's data on purpose
+    PATIENCE: ClassVar[int] = 1  # how many times the usual wait its proof may take
 
     target: str = "leader"
 
@@ -57,7 +58,7 @@ class Fault(ABC):
         in_parallel(
             lambda name: wait_until(
                 lambda: self.holds(cluster, cluster[name]),
-                _PROOF_TIMEOUT_S,
+                _PROOF_TIMEOUT_S * self.PATIENCE,
                 f"The fault {self.title} did not take hold on {name}",
             ),
             self.hosts,

@@ -2,11 +2,17 @@
 
 from dataclasses import dataclass
 
+from lab import disks
 from lab.cluster import Cluster
 from lab.errors import LabError
 from lab.faults.base import Fault
 from lab.faults.network import Partition
 from lab.host import Host
+from lab.provision import in_parallel
+
+
+def _on_an_image(cluster: Cluster, host: Host) -> bool:
+    return cluster.stand.power_cuts and host.name in cluster.nodes
 
 
 @dataclass
@@ -22,14 +28,39 @@ class Kill(Fault):
         return host.status == "exited"
 
     def heal(self, cluster: Cluster, host: Host) -> None:
+        if _on_an_image(cluster, host):
+            disks.check_attached(cluster.docker, cluster.name, host.name, cluster["client"])
         host.container.start()
 
 
 @dataclass
 class PowerOff(Kill):
-    """The host vanishes without a word: its link is cut first, then it is killed."""
+    """The host vanishes without a word: its link is cut first, then it is killed.
+
+    With --power-cuts, a database node also loses whatever it had not synced to its disk.
+    """
 
     NAME = "power-off"
+    drops_unsynced = False
+
+    def apply(self, cluster: Cluster) -> None:
+        hosts = [cluster[name] for name in self.hosts]
+        nodes = [host for host in hosts if _on_an_image(cluster, host)]
+        if not nodes:
+            super().apply(cluster)
+            return
+        in_parallel(lambda host: Partition(host.name).inject(cluster, host), hosts)
+        try:
+            in_parallel(
+                lambda host: host.container.pause(), hosts
+            )  # so that none sees an I/O error
+            disks.cut(cluster.docker, cluster.name, nodes)
+        finally:
+            in_parallel(lambda host: host.container.kill(), hosts)
+        self.prove(cluster)
+        for node in nodes:
+            disks.wait_unmounted(cluster.docker, cluster.name, node.name, cluster["client"])
+        self.drops_unsynced = True
 
     def inject(self, cluster: Cluster, host: Host) -> None:
         Partition(host.name).inject(cluster, host)  # the rules die with the container

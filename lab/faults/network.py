@@ -10,6 +10,9 @@ from lab.faults.base import Fault
 from lab.host import CommandFailed, Host, wait_until
 
 _DELAY_PORT_OFFSET = 20000
+_LATENCY_PORT_OFFSET = 10000
+_REST_PORT = 8008
+_LONGEST_LATENCY_S = 5
 
 
 @dataclass
@@ -113,6 +116,20 @@ class Loss(Filter):
         self.load(host, input=f'iifname != "lo" numgen random mod 10000 < {share} counter drop')
 
 
+def _start_relay(host: Host, *arguments: object) -> None:
+    said: list[str] = []
+    host.spawn(["python", "-m", "lab.inside.delay", *map(str, arguments)], said.append)
+    wait_until(lambda: "ready" in said, 15, f"The relay on {host.name} did not start")
+
+
+def _answers_after(asker: Host, host: Host, port: int, seconds: float) -> bool:
+    measure = ["python", "-m", "lab.inside.delay", "measure", host.name, str(port)]
+    try:
+        return float(asker.run(*measure)) >= seconds
+    except CommandFailed:
+        return False
+
+
 @dataclass
 class Delay(Filter):
     """Holds back the replies from `port` for `seconds`, plus up to `jitter`.
@@ -128,10 +145,7 @@ class Delay(Filter):
 
     def inject(self, cluster: Cluster, host: Host) -> None:
         relay = self.port + _DELAY_PORT_OFFSET
-        said: list[str] = []
-        arguments = map(str, (relay, host.address, self.port, self.seconds, self.jitter))
-        host.spawn(["python", "-m", "lab.inside.delay", "serve", *arguments], said.append)
-        wait_until(lambda: "ready" in said, 15, f"The relay on {host.name} did not start")
+        _start_relay(host, "serve", relay, host.address, self.port, self.seconds, self.jitter)
         self.load(
             host,
             prerouting=f"tcp dport {self.port} counter redirect to {relay}",
@@ -139,12 +153,51 @@ class Delay(Filter):
         )
 
     def holds(self, cluster: Cluster, host: Host) -> bool:
-        measure = ["python", "-m", "lab.inside.delay", "measure", host.name, str(self.port)]
-        try:
-            return float(cluster["client"].run(*measure)) >= self.seconds
-        except CommandFailed:
-            return False
+        return _answers_after(cluster["client"], host, self.port, self.seconds)
 
     def heal(self, cluster: Cluster, host: Host) -> None:
         super().heal(cluster, host)
         host.succeeds(f"pkill -f '^python.*delay serve {self.port + _DELAY_PORT_OFFSET}'")
+
+
+@dataclass
+class Latency(Filter):
+    """Adds `seconds`, plus up to `jitter`, to each round trip of other nodes to this node's
+    PostgreSQL and REST ports. Clients and etcd feel none.
+
+    A relay does it, so the nodes' open connections are reset as it begins and as it ends.
+    """
+
+    NAME = "latency"
+
+    target: str = "nodes"
+    seconds: float = 0.05
+    jitter: float = 0
+
+    def aim(self, cluster: Cluster) -> None:
+        super().aim(cluster)
+        if set(self.hosts) - set(cluster.nodes):
+            raise LabError("Latency is between database nodes: for other hosts, use delay.")
+        if not (self.seconds > 0 and 0 <= self.jitter <= _LONGEST_LATENCY_S - self.seconds):
+            raise LabError(f"Latency with its jitter is up to {_LONGEST_LATENCY_S} seconds.")
+
+    def inject(self, cluster: Cluster, host: Host) -> None:
+        ports, offset = (5432, _REST_PORT), _LATENCY_PORT_OFFSET
+        _start_relay(host, "link", host.address, self.seconds, self.jitter, offset, *ports)
+        others = ", ".join(cluster[name].address for name in cluster.nodes if name != host.name)
+        rules = {port: f"ip saddr {{ {others} }} tcp dport {port}" for port in ports}
+        self.load(
+            host,
+            prerouting="\n".join(f"{rules[p]} counter redirect to {p + offset}" for p in ports),
+            input="\n".join(f"{rule} reject with tcp reset" for rule in rules.values()),
+        )
+
+    def holds(self, cluster: Cluster, host: Host) -> bool:
+        others = (cluster[name] for name in cluster.nodes if name != host.name)
+        slow = any(_answers_after(other, host, _REST_PORT, self.seconds) for other in others)
+        return slow and super().holds(cluster, host)
+
+    def heal(self, cluster: Cluster, host: Host) -> None:
+        if host.status != "exited":  # the rules and the relay die with the container
+            super().heal(cluster, host)
+            host.succeeds("pkill -f '^python.*delay link'")

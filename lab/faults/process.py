@@ -23,6 +23,10 @@ START_AGENT = "/opt/images/start-agent"
 ENSURE_AGENT = f"{AGENT_RUNS} 2>/dev/null || {START_AGENT}"
 
 
+class Refused(LabError):
+    """An agent answered an operator's request with no."""
+
+
 @dataclass
 class Signalled(Fault):
     """`process` is `agent`, `guard`, `postmaster` or `postgres` (all of it), or several with +."""
@@ -66,6 +70,7 @@ class StopAgent(KillProcess):
 
     NAME = "stop-agent"
     SIGNAL = "TERM"
+    PATIENCE = 4  # a clean shutdown waits for the disk and the archive
 
 
 @dataclass
@@ -95,7 +100,7 @@ class Switchover(Fault):
         body = {"leader": host.name, **({"candidate": self.candidate} if self.candidate else {})}
         status, text = cluster.rest(host.name, "POST", "/switchover", body)
         if status != 200:
-            raise LabError(f"{host.name} refused the switchover with {status}: {text}")
+            raise Refused(f"{host.name} refused the switchover with {status}: {text}")
 
     def holds(self, cluster: Cluster, host: Host) -> bool:
         return cluster.present.leader not in (None, host.name)

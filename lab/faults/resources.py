@@ -10,6 +10,8 @@ from lab.host import Host
 _LIMIT_S = 1800
 _MOST_PROCESSES = 64
 _FILLER = "/var/lib/postgresql/filler"
+_CPU_PERIOD_US = 100_000
+_THROTTLED = "cat /sys/fs/cgroup/cpu.stat /sys/fs/cgroup/cpu/cpu.stat 2>&1 | grep nr_throttled"
 
 
 @dataclass
@@ -37,16 +39,45 @@ class Busy(Fault):
 
 
 @dataclass
+class CpuLimit(Fault):
+    """The whole host gets only `cores`, a fraction of one."""
+
+    NAME = "cpu-limit"
+
+    cores: float = 0.25
+
+    def aim(self, cluster: Cluster) -> None:
+        super().aim(cluster)
+        if not 0.05 <= self.cores <= 0.9:
+            raise LabError("A CPU limit is 0.05 to 0.9 cores.")
+
+    def inject(self, cluster: Cluster, host: Host) -> None:
+        quota = round(self.cores * _CPU_PERIOD_US)
+        host.container.update(cpu_period=_CPU_PERIOD_US, cpu_quota=quota)
+
+    def holds(self, cluster: Cluster, host: Host) -> bool:
+        counts = host.shell(f"{_THROTTLED}; timeout 0.3 yes >/dev/null || :; {_THROTTLED}")
+        before, after = counts.splitlines()
+        return before != after
+
+    def heal(self, cluster: Cluster, host: Host) -> None:
+        host.container.update(cpu_quota=-1)
+
+
+@dataclass
 class FullDisk(Fault):
-    """Fills the node's volume, which must be a small one, and takes whatever is freed."""
+    """Fills the node's small volume or disk image, and takes whatever is freed."""
 
     NAME = "full-disk"
 
     def inject(self, cluster: Cluster, host: Host) -> None:
-        if not cluster.stand.small_disk or host.name not in cluster.nodes:
+        stand = cluster.stand
+        if not (stand.small_disk or stand.power_cuts) or host.name not in cluster.nodes:
             raise LabError("Only a database node's small volume may be filled: use --small-disk.")
         fill = f"head -c 1G /dev/zero >>{_FILLER}"
-        host.succeeds(fill)
+        if stand.power_cuts:  # ext4 keeps what it could allocate, and the image stays sparse
+            fill = f"fallocate -l 4G {_FILLER}.ahead; {fill}"
+        host.succeeds(f"set +e; {fill}")
         host.shell(f"timeout {_LIMIT_S} sh -c 'while sleep 0.1; do {fill}; done' >/dev/null 2>&1 &")
 
     def holds(self, cluster: Cluster, host: Host) -> bool:
@@ -55,4 +86,4 @@ class FullDisk(Fault):
     def heal(self, cluster: Cluster, host: Host) -> None:
         # `timeout` passes the signal on to all that it started.
         host.succeeds(f"pkill -f '^timeout.*{_FILLER}' && pidwait -f '^timeout.*{_FILLER}'")
-        host.run("rm", "-f", _FILLER)
+        host.run("rm", "-f", _FILLER, f"{_FILLER}.ahead")

@@ -1,6 +1,7 @@
-"""Delays a port's replies in user space, since not every kernel has netem.
+"""Delays a port's traffic in user space, since not every kernel has netem.
 
 Usage: delay serve LISTEN_PORT HOST PORT SECONDS JITTER
+       delay link HOST SECONDS JITTER LISTEN_PORT_OFFSET PORT...
        delay measure HOST PORT
 """
 
@@ -16,6 +17,8 @@ _LIFETIME_S = 3600
 _QUEUED_CHUNKS = 256
 # PostgreSQL answers this request for TLS, and a web server or etcd objects to it.
 _KNOCK = b"\0\0\0\x08\x04\xd2\x16/" + b" x\r\n\r\n" * 4
+
+Pace = tuple[float, float]  # seconds and jitter
 
 
 async def _pump(
@@ -42,16 +45,27 @@ async def _pump(
     sink.close()
 
 
-async def serve(listen_port: str, host: str, port: str, seconds: str, jitter: str) -> None:
+async def _relay(listen_port: int, host: str, port: int, there: Pace, back: Pace) -> None:
     async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(OSError):
-            replies, requests = await asyncio.open_connection(host, int(port))
-            await asyncio.gather(
-                _pump(reader, requests, 0, 0), _pump(replies, writer, float(seconds), float(jitter))
-            )
+            replies, requests = await asyncio.open_connection(host, port)
+            await asyncio.gather(_pump(reader, requests, *there), _pump(replies, writer, *back))
         writer.close()
 
-    await asyncio.start_server(relay, host, int(listen_port))
+    await asyncio.start_server(relay, host, listen_port)
+
+
+async def serve(listen_port: str, host: str, port: str, seconds: str, jitter: str) -> None:
+    await _relay(int(listen_port), host, int(port), (0, 0), (float(seconds), float(jitter)))
+    print("ready", flush=True)
+    await asyncio.sleep(_LIFETIME_S)
+
+
+async def link(host: str, seconds: str, jitter: str, offset: str, *ports: str) -> None:
+    """Half of the delay each way."""
+    half = float(seconds) / 2, float(jitter) / 2
+    for port in map(int, ports):
+        await _relay(port + int(offset), host, port, half, half)
     print("ready", flush=True)
     await asyncio.sleep(_LIFETIME_S)
 
@@ -68,5 +82,7 @@ def measure(host: str, port: str) -> None:
 if __name__ == "__main__":
     if sys.argv[1] == "serve":
         asyncio.run(serve(*sys.argv[2:]))
+    elif sys.argv[1] == "link":
+        asyncio.run(link(*sys.argv[2:]))
     else:
         measure(*sys.argv[2:])
