@@ -1,12 +1,13 @@
 """The nodes' disks: wiping one, and the ext4 images on which a power cut drops unsynced data.
 
 Docker mounts an image's loop device while its node runs, so every start replays the journal as a
-boot would. Attaching, cutting and detaching each take a short-lived privileged container.
+boot would. Attaching, cutting and detaching each take a short-lived container with privileges.
 """
 
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import PurePosixPath
+from typing import Any
 
 from docker import DockerClient
 from docker.errors import NotFound
@@ -21,6 +22,12 @@ _MADE_WITH = f"{LABEL}.made-with"
 _TIMEOUT_S = 120
 _UNMOUNT_TIMEOUT_S = 30
 _PROGRAM = ("python", "-m", "lab.inside.disks")
+# All that the work needs. Docker's --privileged grants far more, and not every engine can.
+_PRIVILEGES: dict[str, Any] = {
+    "cap_add": ["SYS_ADMIN"],
+    "devices": ["/dev/loop-control"],
+    "device_cgroup_rules": ["b 7:* rwm"],  # loop devices
+}
 
 
 def create(docker: DockerClient, lab: str, image: str, node_names: Sequence[str]) -> None:
@@ -39,7 +46,9 @@ def remove(docker: DockerClient, lab: str) -> None:
         image = volume.attrs["Labels"][_MADE_WITH]
         if not docker.api.images(image):
             image = ensure_image(docker, say=print)
-        _privileged(docker, lab, image, "detach", [])
+        # Where the engine refused the privileges, nothing was attached, and the lab must still go.
+        if _run(docker, lab, image, [*_PROGRAM, "attached"], [f"{lab}-disks:/disks:ro"]):
+            _privileged(docker, lab, image, "detach", [])
 
 
 def cut(docker: DockerClient, lab: str, hosts: Sequence[Host]) -> None:
@@ -70,7 +79,7 @@ def wipe(docker: DockerClient, lab: str, host: Host) -> list[str]:
     """Empties a stopped node's volume, of whatever kind. Returns the names that are left."""
     command = ["sh", "-ec", "find /mnt -mindepth 1 -delete; ls -A /mnt"]
     volumes = [f"{lab}-{host.name}:/mnt:nocopy"]
-    return _run(docker, lab, _image_of(host), command, volumes, privileged=False).split()
+    return _run(docker, lab, _image_of(host), command, volumes).split()
 
 
 def _device(docker: DockerClient, lab: str, node: str) -> str:
@@ -90,7 +99,7 @@ def _privileged(
     mounts: Sequence[str] = (),
 ) -> str:
     volumes = [f"{lab}-disks:/disks", *mounts]
-    return _run(docker, lab, image, [*_PROGRAM, action, *names], volumes, privileged=True)
+    return _run(docker, lab, image, [*_PROGRAM, action, *names], volumes, **_PRIVILEGES)
 
 
 def _run(
@@ -99,16 +108,15 @@ def _run(
     image: str,
     command: list[str],
     volumes: list[str],
-    *,
-    privileged: bool,
+    **options: Any,
 ) -> str:
     container = docker.containers.create(
         image,
         command,
         labels={LABEL: lab},
         network_mode="none",
-        privileged=privileged,
         volumes=volumes,
+        **options,
     )
     try:
         container.start()

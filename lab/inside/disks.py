@@ -2,6 +2,7 @@
 
 Usage: disks attach NAME...    makes the images, and prints the device of each
        disks cut NAME...       shuts down the file system at /mnt/NAME, with nothing flushed
+       disks attached          prints the devices that may be the lab's; needs no privileges
        disks detach
 """
 
@@ -11,6 +12,7 @@ import stat
 import struct
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 _IMAGES = Path("/disks")
@@ -26,19 +28,35 @@ def _run(*command: str | Path) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def _node_of(name: str) -> Path:
+    """A container's /dev has no loop devices of its own."""
+    device = Path("/dev", name)
+    if not device.exists():
+        major, minor = Path(f"/sys/block/{name}/dev").read_text().split(":")
+        os.mknod(device, stat.S_IFBLK | 0o600, os.makedev(int(major), int(minor)))
+    return device
+
+
+def _backed_by_its_name(image: Path) -> list[str]:
+    names = []
+    for file in Path("/sys/block").glob("loop*/loop/backing_file"):
+        with suppress(FileNotFoundError):  # it was detached meanwhile
+            if file.read_text().endswith(f"/{image.name}\n"):
+                names.append(file.parents[1].name)
+    return names
+
+
 def _devices(image: Path) -> list[Path]:
     """losetup compares inodes, so a file of the same name elsewhere is never taken for ours."""
+    for name in _backed_by_its_name(image):
+        _node_of(name)
     found = _run("losetup", "--associated", image, "--noheadings", "--output", "NAME")
     return [Path(name) for name in found.split()]
 
 
 def _free_device() -> Path:
     with Path("/dev/loop-control").open("rb") as control:
-        device = Path(f"/dev/loop{fcntl.ioctl(control, _LOOP_CTL_GET_FREE)}")
-    if not device.exists():  # a container's /dev is a copy, made when it started
-        major, minor = Path(f"/sys/block/{device.name}/dev").read_text().split(":")
-        os.mknod(device, stat.S_IFBLK | 0o600, os.makedev(int(major), int(minor)))
-    return device
+        return _node_of(f"loop{fcntl.ioctl(control, _LOOP_CTL_GET_FREE)}")
 
 
 def attach(name: str) -> None:
@@ -62,6 +80,12 @@ def cut(name: str) -> None:
     fcntl.ioctl(mount, _EXT4_IOC_SHUTDOWN, struct.pack("I", _NOLOGFLUSH))
 
 
+def attached() -> None:
+    for image in _IMAGES.glob("*.img"):
+        for name in _backed_by_its_name(image):
+            print(name)
+
+
 def detach() -> None:
     for image in _IMAGES.glob("*.img"):
         for device in _devices(image):
@@ -69,7 +93,8 @@ def detach() -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "detach":
-        detach()
-    for name in sys.argv[2:]:
-        {"attach": attach, "cut": cut}[sys.argv[1]](name)
+    action, *names = sys.argv[1:]
+    if not names:
+        {"attached": attached, "detach": detach}[action]()
+    for name in names:
+        {"attach": attach, "cut": cut}[action](name)
