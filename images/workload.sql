@@ -33,3 +33,19 @@ BEGIN
     UPDATE lab_accounts SET balance = balance + amount WHERE id = payee;
     RETURN true;
 END $$;
+
+-- A count and a hash of the rows of every logged table. STABLE gives them all one snapshot.
+CREATE OR REPLACE FUNCTION lab_digests() RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    relation regclass;
+    digest text;
+    digests jsonb := '{}';
+BEGIN
+    FOR relation IN SELECT oid FROM pg_class
+                    WHERE relkind = 'r' AND relpersistence = 'p' AND oid >= 16384 LOOP
+        EXECUTE format('SELECT concat(count(*), '':'', sum(hashtextextended((t.*)::text, 0)))'
+                       ' FROM ONLY %s t', relation) INTO digest;
+        digests := digests || jsonb_build_object(relation, digest);
+    END LOOP;
+    RETURN digests;
+END $$;

@@ -238,13 +238,26 @@ class Cluster:
         self.wait_healthy()
 
     def wait_replayed(self) -> None:
-        """Until every standby has replayed what the leader has written by now."""
+        """Until every standby but the delayed one has replayed what the leader has by now."""
         position = int(self[self.leader].sql("SELECT pg_current_wal_flush_lsn() - '0/0'"))
         wait_until(
-            lambda: all((self.present.roles[n]["lsn"] or 0) >= position for n in self.standbys),
+            lambda: all(self._has_replayed(node, position) for node in self.standbys),
             120,
             "The standbys did not catch up",
         )
+
+    def wait_for_delayed(self) -> None:
+        """Until the delayed standby streams, and has replayed what the leader has by now."""
+        node = self.stand.delayed_node
+        position = int(self[self.leader].sql("SELECT pg_current_wal_flush_lsn() - '0/0'"))
+        wait_until(
+            lambda: self._has_replayed(node, position) and self.present.role(node) == "streaming",
+            120,
+            f"The delayed standby {node} did not catch up and stream",
+        )
+
+    def _has_replayed(self, node: str, position: int) -> bool:
+        return bool((self.present.roles[node]["lsn"] or 0) >= position)
 
     @cached_property
     def versions(self) -> dict[str, str]:
@@ -268,7 +281,10 @@ class Cluster:
 
     def data_identity(self, node: str) -> str:
         """Survives a restart and a rewind, but not a new clone."""
-        return self[node].run("stat", "-c", "%i,%w", f"{DATA_DIR}/PG_VERSION")
+        # A restore with --delta keeps the file, so the clone method also keeps a count.
+        script = 'stat -c %i,%w "$1"; if [ -e "$2" ]; then wc -l <"$2"; fi'
+        found = self[node].shell(script, f"{DATA_DIR}/PG_VERSION", f"/archive/clones/{node}")
+        return found.replace("\n", ",")
 
     def agent_of(self, node: str) -> str:
         return self[node].run("cat", "/etc/lab/agent")
@@ -276,12 +292,11 @@ class Cluster:
     def wait_healthy(self, timeout_s: float = 120) -> None:
         """Until there is one primary, every standby streams, and a failover would be possible."""
         since = self.watch.now()
+
+        def trouble() -> str | None:
+            return self.present.trouble(self.nodes, self.stand.delayed_node)
+
         with suppress(LabError):
-            wait_until(
-                lambda: self.present.t > since and not self.present.trouble(self.nodes),
-                timeout_s,
-                "",
-            )
+            wait_until(lambda: self.present.t > since and not trouble(), timeout_s, "")
             return
-        trouble = self.present.trouble(self.nodes)
-        raise LabError(f"The cluster was not healthy within {timeout_s:g} s: {trouble}.")
+        raise LabError(f"The cluster was not healthy within {timeout_s:g} s: {trouble()}.")

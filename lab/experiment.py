@@ -25,7 +25,7 @@ from lab.files import overlay
 from lab.history import FORMAT, HISTORY_FILE, Recorder
 from lab.report import write_run_report
 from lab.run import Run
-from lab.stand import Stand
+from lab.stand import DELAY_S, Stand
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def recording(
     run = Run(cluster, recorder, seed, script)
     if what.pgbench or script or cluster.stand.profile == "article":
         run.workloads.load_pgbench()
-    run.workloads.create_tables()
+    run.prepare()
     recorder.record(_header(what, run, seed, command))
     began = datetime.now(UTC)
     shown: AbstractContextManager[None] = (
@@ -139,6 +139,8 @@ def recording(
         source = Path(what.body.__code__.co_filename)
         text = str(error) if isinstance(error, LabError) else _explain(error, source)
         recorder.record({"kind": "error", "t": run.now(), "text": text})
+        if isinstance(error, Exception):  # not after Ctrl-C
+            run.examine_wreck()
         raise
     finally:
         run.abandon()
@@ -177,7 +179,16 @@ def _header(what: Experiment, run: Run, seed: int, command: str) -> dict[str, An
         "started_at": datetime.now(UTC).isoformat(timespec="seconds"),
         "seed": seed,
         "published": dict(what.published),
+        **({"production": _production(cluster.stand)} if cluster.stand.production else {}),
     }
+
+
+def _production(stand: Stand) -> dict[str, Any]:
+    """What the checkers of a production stand cannot learn from the events."""
+    tags = stand.tags
+    abstains = tags.get("nosync") or tags.get("nofailover")
+    abstains = abstains or 0 in (tags.get("sync_priority"), tags.get("failover_priority"))
+    return {"delay": DELAY_S, "could_vote": stand.nodes - bool(abstains)}
 
 
 def _save_logs(cluster: Cluster, folder: Path, since: datetime) -> None:
@@ -185,6 +196,6 @@ def _save_logs(cluster: Cluster, folder: Path, since: datetime) -> None:
     for node in {*cluster.nodes, *cluster.stand.etcd_names}:
         try:
             log = cluster[node].container.logs(since=since.timestamp(), timestamps=True)
-        except DockerException as error:
+        except (DockerException, OSError) as error:
             log = str(error).encode()
         (folder / f"{node}.log").write_bytes(log)

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from lab import production
 from lab.bundled import images_dir
 from lab.stand import PROFILES, Stand
 
@@ -34,6 +35,8 @@ def files_for(name: str, stand: Stand, password: str, certificates: list[str]) -
         "prefix": PREFIX,
         "password": password,
         "tls": stand.tls,
+        "production": stand.production,
+        "delayed": stand.delayed_node,
     }
     files = {"lab.json": json.dumps(shared), "pgpass": f"*:*:*:*:{password}\n"}
     if certificates:
@@ -89,7 +92,7 @@ def _node(name: str, stand: Stand, password: str) -> dict[str, Any]:
     kind = "hostssl" if stand.tls else "host"
     users = {"superuser": "postgres", "replication": "repl", "rewind": "rewind"}
     parameters = {"unix_socket_directories": "/run/postgresql", "log_checkpoints": "off"}
-    if stand.small_disk:
+    if stand.small_disk and not stand.production:
         parameters |= {"max_wal_size": "64MB", "min_wal_size": "32MB"}
     config: dict[str, Any] = {
         "scope": SCOPE,
@@ -119,6 +122,8 @@ def _node(name: str, stand: Stand, password: str) -> dict[str, Any]:
     if stand.tags and name == stand.ordinary_nodes[-1]:
         config["tags"] = dict(stand.tags)
     config = overlay(config, stand.local)
+    if stand.production:
+        config = overlay(config, production.node_settings(config, name == stand.delayed_node))
     return overlay(config, _secured(password)) if stand.tls else config
 
 

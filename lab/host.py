@@ -15,6 +15,9 @@ from docker.models.containers import Container
 from lab.errors import LabError
 
 _POSTGRES_UID = 999
+# For the lab's own sessions: an agent may keep clients out with a library that cannot be loaded.
+ADMITTED = {"PGOPTIONS": "-c local_preload_libraries="}
+PSQL = ("psql", "-h", "/run/postgresql", "-XAtq", "-v", "ON_ERROR_STOP=1")
 
 
 def wait_until(condition: Callable[[], object], timeout_s: float, failure: str) -> None:
@@ -86,10 +89,7 @@ class Host:
 
     def sql(self, statement: str, timeout_s: float = 50) -> str:
         """Runs SQL as the superuser, and returns the rows as psql prints them unaligned."""
-        psql = ["psql", "-h", "/run/postgresql", "-XAtq", "-v", "ON_ERROR_STOP=1", "-c", statement]
-        # An agent may keep clients out for a moment with a library that cannot be loaded.
-        admitted = {"PGOPTIONS": "-c local_preload_libraries="}
-        return self.run(*psql, user="postgres", timeout_s=timeout_s, env=admitted)
+        return self.run(*PSQL, "-c", statement, user="postgres", timeout_s=timeout_s, env=ADMITTED)
 
     def put(self, files: Mapping[str, str]) -> None:
         """Writes files under /etc/lab."""

@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from lab.stand import DELAY_S
+
 _SILENT_AFTER_S = 1.5
 _TRUE = ("true", "on", "yes", "1")
 
@@ -71,8 +73,11 @@ class Present:
         seen = self.roles.get(node)
         return seen["role"] if seen and seen["t"] > self.t - _SILENT_AFTER_S else "down"
 
-    def trouble(self, nodes: list[str]) -> str | None:
-        """What keeps the cluster from being whole and ready to fail over."""
+    def trouble(self, nodes: list[str], delayed: str = "") -> str | None:
+        """What keeps the cluster from being whole and ready to fail over.
+
+        `delayed` is the one of the nodes that is kept behind.
+        """
         leader = self.leader
         if not self.etcd_answers or "config" not in self.keys:
             return "etcd holds no cluster"
@@ -80,15 +85,24 @@ class Present:
             return "there is no primary"
         for node in nodes:
             member, timeline = self.json(f"members/{node}"), self.roles[leader]["timeline"]
-            if node != leader and self.role(node) != "streaming":
+            if node == delayed:
+                if not self._follows_late(node):
+                    return f"{node} neither streams nor replays"
+            elif node != leader and self.role(node) != "streaming":
                 return f"{node} is not streaming"
-            if self.roles[node]["timeline"] != timeline or member.get("timeline") != timeline:
+            elif self.roles[node]["timeline"] != timeline or member.get("timeline") != timeline:
                 return f"{node} is not on timeline {timeline}"
             if member.get("state") != "running" or "checkpoint_after_promote" in member:
                 return f"{node}'s member key does not say that it is running"
         if self.settings.failsafe_mode and self.json("failsafe").keys() != set(nodes):
             return "/failsafe does not list every node"
         return self._trouble_with_voters([node for node in nodes if node != leader])
+
+    def _follows_late(self, node: str) -> bool:
+        """A delayed standby streams only once it has replayed the WAL that it already has."""
+        role = self.role(node)
+        replays = role == "standby" and self.roles[node]["moved"] > self.t - 2 * DELAY_S
+        return replays or role == "streaming"
 
     def _trouble_with_voters(self, standbys: list[str]) -> str | None:
         settings, sync = self.settings, self.json("sync")

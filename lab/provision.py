@@ -25,7 +25,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _SUBNET_TRIES = 20
-_SMALL_DISK = {"type": "tmpfs", "device": "tmpfs", "o": "size=768m,uid=999,gid=999"}
+_SMALL_DISK_MB = 768
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> list[R]:
@@ -82,8 +82,11 @@ def _create_volumes(docker: DockerClient, lab: str, stand: Stand, image: str) ->
     if stand.power_cuts:
         disks.create(docker, lab, image, stand.node_names)
         return
+    # A production node has more WAL, and room for a directory that was moved aside.
+    size = _SMALL_DISK_MB * (2 if stand.production else 1)
+    small = {"type": "tmpfs", "device": "tmpfs", "o": f"size={size}m,uid=999,gid=999"}
     for node in stand.node_names:
-        options = _SMALL_DISK if stand.small_disk else {}
+        options = small if stand.small_disk else {}
         docker.volumes.create(f"{lab}-{node}", driver_opts=options, labels={LABEL: lab})
 
 
@@ -102,7 +105,8 @@ def _options(name: str, lab: str, stand: Stand) -> dict[str, Any]:
         options |= {"mem_limit": "1g", "volumes": ["/var/lib/etcd"]}
     if name in stand.node_names:
         volumes = [*options.get("volumes", []), f"{lab}-{name}:/var/lib/postgresql", *archive]
-        memory = "2g" if stand.small_disk else "1g"
+        # A volume in memory counts against the container that writes to it.
+        memory = "1g" if not stand.small_disk else "3g" if stand.production else "2g"
         options |= {"mem_limit": memory, "shm_size": "256m", "volumes": volumes}
     return options
 

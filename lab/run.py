@@ -8,22 +8,23 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from docker.errors import DockerException
+
+from lab.backups import Backups
 from lab.cluster import Cluster
 from lab.errors import LabError
 from lab.faults import Fault
 from lab.history import Event, History, Recorder
-from lab.host import CommandFailed, wait_until
+from lab.host import wait_until
 from lab.judge import Figures, Verdict, judge, measure
 from lab.present import Settings
 from lab.provision import in_parallel
+from lab.replicas import Replicas
 from lab.workloads import Workloads
 
 F = TypeVar("F", bound=Fault)
 
-_DIGEST = """
-SELECT md5(concat((SELECT (count(*), sum(id)) FROM lab_writes), (SELECT count(*) FROM lab_probes),
-  (SELECT string_agg(balance::text, ',' ORDER BY id) FROM lab_accounts), (TABLE lab_counter)))
-"""
+_BREAKAGE = (LabError, DockerException, OSError)  # a request to Docker times out with an OSError
 
 
 class Run:
@@ -38,12 +39,22 @@ class Run:
         self.first_leader = cluster.leader
         self.active: list[Fault] = []
         self.workloads = Workloads(cluster, self.record)
+        self._replicas = Replicas(cluster, self.workloads, self._note)
+        self._backups = Backups(cluster, self.workloads, self._note)
         self._recorder = recorder
         self._script = script
         self._acknowledged: dict[str, float] = {}  # a client's last write, by node
         self._probed: dict[str, Event] = {}
         self._stopped = False
         self._figures: Figures | None = None
+
+    def prepare(self) -> None:
+        """What must be there before the measuring starts."""
+        self.workloads.create_tables()
+        if self.cluster.stand.production:
+            self._backups.take_first()
+            self.cluster.wait_for_delayed()  # the clients need their tables there too
+        self._replicas.remember_identities()
 
     def begin(self) -> None:
         cluster, t = self.cluster, self.now()
@@ -112,6 +123,13 @@ class Run:
     def bank(self) -> None:
         """Transfers whose total must not change, and reads that must not go back in time."""
         self.workloads.client("client", "bank")
+
+    def production(self) -> None:
+        """WAL, updates all over a table, prepared transactions, and long queries on standbys."""
+        if not self.cluster.stand.production:
+            raise LabError("The production workloads need a production stand: use --production.")
+        self.workloads.production()
+        self.mark("production")
 
     # Faults
 
@@ -205,6 +223,9 @@ class Run:
 
     def measure_divergence(self) -> None:
         """How far the first leader's WAL runs past the fork. Call it before that node rejoins."""
+        if self.cluster.stand.production or self.cluster.stand.power_cuts:
+            self.mark("the fork is not measured: the client cannot read this stand's WAL")
+            return
         leader = self.cluster[self.leader]
         timeline = int(leader.sql("SELECT left(pg_walfile_name(pg_current_wal_lsn()), 8)"), 16)
         history = leader.sql(f"SELECT pg_read_file('pg_wal/{timeline:08X}.history')")
@@ -219,6 +240,14 @@ class Run:
         self.cluster.wait_healthy(timeout_s)
         self.cluster.wait_for_etcd()
 
+    def check_round(self) -> None:
+        """After `settle`: notes any clone, compares the nodes' rows, and backs up now and then."""
+        self._replicas.note_identities()
+        if self.cluster.stand.production:
+            # First, so that the comparison waits until the standbys have the backup's end.
+            self._backups.take_if_due()
+        self._replicas.compare()
+
     def _recover(self) -> None:
         self.stop_timing()
         present, old = self.cluster.present, self.first_leader
@@ -232,8 +261,7 @@ class Run:
             self._recover()
             self._note_phases(self._read_final())
             if check_replicas:
-                self.cluster.wait_replayed()
-                in_parallel(self._check_replica, self.cluster.nodes)
+                self._check_replicas()
             self._figures = measure(self.history)
         return self._figures
 
@@ -241,6 +269,7 @@ class Run:
         """Stops the clients, and notes what the leader holds. Returns its name."""
         self.workloads.stop()
         leader = self.leader
+        self.workloads.commit_prepared(leader)
         self._note("final", node=leader, ids=self.workloads.ids_on(leader))
         return leader
 
@@ -250,14 +279,16 @@ class Run:
             if takeover := status.get("ha", {}).get("last_takeover"):
                 self._note("phases", node=leader, seconds=takeover["phases"])
 
-    def _check_replica(self, node: str) -> None:
-        host = self.cluster[node]
-        self._note("digest", node=node, value=host.sql(_DIGEST))
-        try:
-            check = ["pg_amcheck", "-h", "/run/postgresql", "--heapallindexed", "postgres"]
-            self._note("amcheck", node=node, clean=True, detail=host.run(*check, user="postgres"))
-        except CommandFailed as error:
-            self._note("amcheck", node=node, clean=False, detail=str(error))
+    def _check_replicas(self) -> None:
+        cluster = self.cluster
+        if cluster.stand.production or self._replicas.rounds:
+            self._replicas.note_identities()
+        cluster.wait_replayed()
+        in_parallel(self._replicas.examine, cluster.stand.ordinary_nodes)
+        if cluster.stand.production:
+            self._backups.restore()
+            cluster.wait_for_delayed()
+            self._replicas.examine(cluster.stand.delayed_node)
 
     def expect(self, text: str, passed: object, detail: str = "") -> None:
         """Records an expectation. The run goes on, and fails at the end if any did not hold."""
@@ -291,12 +322,31 @@ class Run:
         self.expect("The primary is never demoted", figures.demotions == 0)
         self.expect_safe()
 
+    def examine_wreck(self) -> None:
+        """Reads what a run that broke still can. Each step may fail without stopping the next."""
+        self._stop_and_read()
+        cluster, history = self.cluster, self.history
+        if cluster.stand.production or self._replicas.rounds:
+            with suppress(*_BREAKAGE):
+                self._replicas.note_identities()
+        if cluster.stand.production:
+            for node in cluster.nodes:
+                with suppress(*_BREAKAGE):
+                    self._replicas.note_poison(node)
+            # An archive that a fault still holds up proves nothing.
+            if history.of("final") and not history.of("restore") and not self.active:
+                with suppress(*_BREAKAGE):
+                    self._backups.restore()
+
     def abandon(self) -> None:
         """Stops what still runs, whether or not the run got to its end."""
-        with suppress(LabError):
+        self._stop_and_read()
+        self.cluster.watch.listener = None
+
+    def _stop_and_read(self) -> None:
+        with suppress(*_BREAKAGE):
             self.workloads.stop()
             # A cluster that never became whole may still have a primary to judge.
             present = self.cluster.present
             if not self.history.of("final") and present.role(present.leader or "") == "primary":
                 self._read_final()
-        self.cluster.watch.listener = None

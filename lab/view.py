@@ -165,5 +165,6 @@ def print_verdict(console: Console, history: History, report_path: Path) -> None
         if not expectation["passed"]:
             detail = f" ({expectation['detail']})" if expectation.get("detail") else ""
             lines.append(Text("  failed: " + one_line(expectation["text"] + detail), "red"))
+    lines += [Text(caveat, "yellow") for caveat in run.caveats]
     lines.append(Text(f"Report: {report_path}"))
     console.print(Text("\n").join(lines), soft_wrap=True)

@@ -11,16 +11,23 @@ from lab.bundled import images_dir
 from lab.cluster import Cluster
 from lab.errors import LabError
 from lab.history import Event
-from lab.host import Program, wait_until
+from lab.host import ADMITTED, PSQL, Program, wait_until
+from lab.production import TABLESPACE_DIR
 from lab.provision import in_parallel
 
 LONGEST_RUN_S = 4 * 3600  # clients stop by themselves, should the lab be killed
 _LOAD_TIMEOUT_S = 1800
 _SCRIPT_LIMIT_BYTES = 1 << 20
-_ID_RANGES = """
+ID_RANGES = """
 SELECT coalesce(json_agg(json_build_array(first, last) ORDER BY first), '[]') FROM (
   SELECT min(id) first, max(id) last
   FROM (SELECT id, id - row_number() OVER (ORDER BY id) run FROM lab_writes) ids GROUP BY run) runs
+"""
+# A session that still waits for a standby would keep its transaction busy.
+_PREPARED = """
+DO $$ BEGIN PERFORM pg_terminate_backend(pid, 5000) FROM pg_stat_activity
+            WHERE application_name = 'lab-prepared'; END $$;
+SELECT gid FROM pg_prepared_xacts WHERE gid LIKE 'lab-%'
 """
 
 
@@ -29,13 +36,18 @@ class Workloads:
         self._cluster = cluster
         self._record = record
         self._programs: list[Program] = []
-        self._probes: dict[str, Program] = {}
+        self._on_nodes = ["probe"]
+        self._residents: dict[tuple[str, str], Program] = {}
 
     def create_tables(self) -> None:
         """Returns once every standby has them, so that no failover can lose them."""
         cluster = self._cluster
         leader = cluster[cluster.leader]
         leader.sql((images_dir() / "workload.sql").read_text())
+        if cluster.stand.production:
+            if not leader.sql("SELECT oid FROM pg_tablespace WHERE spcname = 'lab_space'"):
+                leader.sql(f"CREATE TABLESPACE lab_space LOCATION '{TABLESPACE_DIR}'")
+            leader.sql((images_dir() / "production.sql").read_text())
         cluster.wait_replayed()
 
     def start(self, host: str, module: str, *arguments: str, user: str = "root") -> Program:
@@ -48,14 +60,30 @@ class Workloads:
         return self.start(host, "clients", str(LONGEST_RUN_S), workload, host)
 
     def keep_probing(self) -> None:
-        """A probe dies with its container, so this is called again after each heal."""
+        """What runs on a node dies with its container, so this is called again after each heal."""
 
         def ensure(node: str) -> None:
-            probe = self._probes.get(node)
-            if not (probe and probe.running) and self._cluster[node].status == "running":
-                self._probes[node] = self.client(node, "probe")
+            for workload in self._on_nodes:
+                program = self._residents.get((node, workload))
+                if not (program and program.running) and self._cluster[node].status == "running":
+                    self._residents[node, workload] = self.client(node, workload)
 
         in_parallel(ensure, self._cluster.nodes)
+
+    def production(self) -> None:
+        if "production" not in self._on_nodes:
+            self._on_nodes.append("production")
+            self.keep_probing()
+            self.client("client", "prepared")
+
+    def commit_prepared(self, node: str) -> None:
+        """Ends what the stopped clients left open, whether or not the node has a standby."""
+        if "production" in self._on_nodes:
+            host = self._cluster[node]
+            local = {"PGOPTIONS": f"{ADMITTED['PGOPTIONS']} -c synchronous_commit=local"}
+            commits = [f"--command=COMMIT PREPARED '{gid}'" for gid in host.sql(_PREPARED).split()]
+            if commits:
+                host.run(*PSQL, *commits, user="postgres", env=local)
 
     def _take(self, line: str) -> None:
         try:
@@ -108,15 +136,16 @@ class Workloads:
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        programs = list(self._programs)
-        in_parallel(lambda program: program.signal("STOP"), programs)
+        # One that died with its container may have left its process id to something else.
+        programs = [program for program in self._programs if program.running]
         try:
+            in_parallel(lambda program: program.signal("STOP"), programs)
             yield
         finally:
             in_parallel(lambda program: program.signal("CONT"), programs)
 
     def ids_on(self, node: str) -> list[list[int]]:
-        ranges: list[list[int]] = json.loads(self._cluster[node].sql(_ID_RANGES))
+        ranges: list[list[int]] = json.loads(self._cluster[node].sql(ID_RANGES))
         return ranges
 
     def stop(self) -> None:

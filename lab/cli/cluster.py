@@ -68,7 +68,7 @@ def status(name: str, as_json: bool) -> None:
 
     cluster = Cluster.attach(name)
     present = cluster.present
-    trouble = present.trouble(cluster.nodes)
+    trouble = present.trouble(cluster.nodes, cluster.stand.delayed_node)
     if as_json:
         click.echo(json.dumps({**asdict(present), "trouble": trouble}, indent=2))
         sys.exit(bool(trouble))

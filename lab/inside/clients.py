@@ -3,74 +3,28 @@
 Usage: clients SECONDS WORKLOAD [NODE]
 """
 
-import itertools
 import os
 import random
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from http.client import HTTPException
 
-from lab.inside.common import emit, now, settings
+from lab.inside import production
+from lab.inside.common import LOOPBACK, emit, now, settings, ticks
 from lab.inside.link import Link
 from lab.inside.rest import call
+from lab.inside.writer import Writer
 
-LOOPBACK = "127.0.0.1"
 OUTSIDE_PERIOD_S = 0.02
 INSIDE_PERIOD_S = 0.5
 PROBE_PERIOD_S = 0.01
 BANK_PERIOD_S = 0.1
-FIRST_IDS = {"inside": 10**9, "libpq": 2 * 10**9, "haproxy": 3 * 10**9}
+PREPARED_PERIOD_S = 1
+FIRST_IDS = {"inside": 10**9, "libpq": 2 * 10**9, "haproxy": 3 * 10**9, "prepared": 4 * 10**9}
 BANK_TOTAL = 1000
-
-
-def ticks(period_s: float) -> Iterator[None]:
-    while True:
-        began = now()
-        yield
-        time.sleep(max(0, began + period_s - now()))
-
-
-class Writer:
-    """Inserts unique ids. A write that is under way at the end is reported as unknown."""
-
-    def __init__(self, client: str, first_id: int) -> None:
-        self._client = client
-        self._ids = itertools.count(first_id)
-        self._in_flight: dict[int, tuple[float, str | None]] = {}
-        self._lock = threading.Lock()
-        self._reported_at = now()
-
-    def write_to(self, node: str | None, link: Link, period_s: float) -> None:
-        """Each node has a thread, so that one that hangs keeps no write from the others."""
-        for _ in ticks(period_s):
-            if not link.open():
-                continue
-            with self._lock:
-                write_id = next(self._ids)
-                self._in_flight[write_id] = now(), node
-            xid = link.ask(b"SELECT to_json(lab_write($1))", write_id)
-            with self._lock:
-                if xid is None:
-                    self._report(write_id, "unknown")
-                elif xid:
-                    self._report(write_id, "warning" if link.warned else "acknowledged", xid=xid)
-                elif now() > self._reported_at + 2 * period_s:
-                    self._report(write_id, "failed")  # a standby's refusal matters in an outage
-                self._in_flight.pop(write_id, None)
-
-    def _report(self, write_id: int, outcome: str, **more: int) -> None:
-        sent, node = self._in_flight.pop(write_id)
-        end = self._reported_at = now()
-        fields = {"client": self._client, "id": write_id, "node": node, "outcome": outcome}
-        emit("write", sent, end=end, **fields, **more)
-
-    def end(self) -> None:
-        self._lock.acquire()  # for good: nothing more may be sent
-        for write_id in list(self._in_flight):
-            self._report(write_id, "unknown")
 
 
 def probe(node: str) -> None:
@@ -126,7 +80,8 @@ def check_health(node: str) -> None:
 
 def main(seconds: str, workload: str, node: str = "") -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    writer = Writer(workload, FIRST_IDS.get(workload, 1))
+    watched = workload == "outside" and settings()["production"]
+    writer = Writer(workload, FIRST_IDS.get(workload, 1), watched)
     nodes = settings()["nodes"]
     any_primary = Link(",".join(nodes), target_session_attrs="read-write", keepalives_idle=2)
     proxied = Link("proxy", keepalives=0, tcp_user_timeout=0)  # HAProxy alone must move it
@@ -138,6 +93,11 @@ def main(seconds: str, workload: str, node: str = "") -> None:
         "health": [(check_health, (name,)) for name in nodes],
         "probe": [(probe, (node,))],
         "bank": [(job, (name,)) for name in nodes for job in (transfer, audit)],
+        "production": [(job, (node,)) for job in production.jobs(node)],
+        "prepared": [
+            (writer.prepare_on, (n, Link(n, application_name="lab-prepared"), PREPARED_PERIOD_S))
+            for n in nodes
+        ],
     }
     for job, arguments in jobs[workload]:
         threading.Thread(target=job, args=arguments, daemon=True).start()

@@ -51,3 +51,15 @@ class Link:
         if result.status != psycopg.pq.ExecStatus.TUPLES_OK:
             return None
         return json.loads(result.get_value(0, 0) or b"null")
+
+    def tell(self, script: str) -> bool:
+        """Runs statements that return nothing. False if one failed, as with `ask`'s None."""
+        self.warned = False
+        if self._connection is None:
+            return False
+        with suppress(psycopg.Error):
+            result = self._connection.pgconn.exec_(script.encode())
+            if result.status == psycopg.pq.ExecStatus.COMMAND_OK:
+                return True
+        self._connection.close()  # it may be inside a failed transaction
+        return False

@@ -111,10 +111,14 @@ class Observer:
 
     def follow_role(self, node: str) -> None:
         link, last = Link(node, tcp_user_timeout=1000), None
+        reached, moved = None, now()
         while True:
             row = link.ask(_ROLE) if link.open() else None
             role, timeline, position = row or ("down", None, None)
-            self.roles[node] = {"role": role, "timeline": timeline, "lsn": position, "t": now()}
+            if position not in (None, reached):
+                reached, moved = position, now()
+            seen = {"role": role, "timeline": timeline, "lsn": position, "moved": moved}
+            self.roles[node] = seen | {"t": now()}
             if (role, timeline) != last:
                 emit("role", now(), node=node, role=role, timeline=timeline)
             last = role, timeline

@@ -8,16 +8,14 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Literal
 
 from lab.history import Event, History
+from lab.judge.clones import no_needless_clone
+from lab.judge.promises import delay_held, no_vanished_rows, two_copies
+from lab.judge.result import Result, Safety, some_ids
+from lab.judge.rows import no_stray_rows, restorable, same_rows_each_round
 from lab.judge.writers import THAW_GRACE_S, Writers
 from lab.judge.writes import IdSet, final_read, lost_writes, missing_writes, writes_that_ended
-
-Safety = Literal["safe", "unsafe", "unknown"]
-_Result = tuple[Safety, str] | None
-
-_EXAMPLE_IDS = 5
 
 
 @dataclass(frozen=True)
@@ -48,22 +46,18 @@ def judge(history: History) -> Verdict:
     return Verdict(safety, findings, passed=bool(held) and all(held) and not history.of("error"))
 
 
-def _ids(writes: list[Event]) -> str:
-    shown = ", ".join(str(write["id"]) for write in writes[:_EXAMPLE_IDS])
-    return f"id {shown}" + (", ..." if len(writes) > _EXAMPLE_IDS else "")
-
-
-def _acknowledged_inserts(history: History) -> _Result:
+def _acknowledged_inserts(history: History) -> Result:
     final = final_read(history)
     if final is None:
         return "unknown", "no primary was read at the end"
     total = len(writes_that_ended(history, "acknowledged"))
     if lost := lost_writes(history):
         return "unsafe", (
-            f"{final['node']} lacks {len(lost):,} of {total:,} acknowledged writes ({_ids(lost)})"
+            f"{final['node']} lacks {len(lost):,} of {total:,} acknowledged writes"
+            f" ({some_ids(lost)})"
         )
     if late := missing_writes(history, "acknowledged"):
-        return "unknown", f"writes were acknowledged after the final read ({_ids(late)})"
+        return "unknown", f"writes were acknowledged after the final read ({some_ids(late)})"
     if not total:
         return "unknown", "no write was acknowledged"
     detail = f"{final['node']} holds all {total:,} acknowledged writes"
@@ -72,7 +66,7 @@ def _acknowledged_inserts(history: History) -> _Result:
     return "safe", detail
 
 
-def _failed_writes(history: History) -> _Result:
+def _failed_writes(history: History) -> Result:
     final = final_read(history)
     failed = writes_that_ended(history, "failed")
     if final is None or not failed:
@@ -81,11 +75,11 @@ def _failed_writes(history: History) -> _Result:
     present = [write for write in failed if write["id"] in kept]
     counted = f"of {len(failed):,} writes reported as failed"
     if present:
-        return "unsafe", f"{final['node']} holds {len(present):,} {counted} ({_ids(present)})"
+        return "unsafe", f"{final['node']} holds {len(present):,} {counted} ({some_ids(present)})"
     return "safe", f"{final['node']} holds none {counted}"
 
 
-def _one_writer(history: History) -> _Result:
+def _one_writer(history: History) -> Result:
     writers = Writers(history)
     if breaches := [overlap for overlap in writers.overlaps if not overlap.within_thaw_grace]:
         worst = max(breaches, key=lambda overlap: overlap.end - overlap.start)
@@ -96,7 +90,7 @@ def _one_writer(history: History) -> _Result:
     if intruders := _acknowledged_beside_a_writer(acknowledged, writers):
         return "unsafe", (
             f"{intruders[0]['node']} acknowledged a client's commit while another node"
-            f" took writes ({_ids(intruders)})"
+            f" took writes ({some_ids(intruders)})"
         )
     if unprobed := {write["node"] for write in acknowledged} - writers.accepted.keys():
         return "unknown", f"{', '.join(sorted(unprobed))} took clients' writes but no probe"
@@ -131,7 +125,7 @@ def _acknowledged_beside_a_writer(writes: list[Event], writers: Writers) -> list
     return intruders
 
 
-def _bank(history: History) -> _Result:
+def _bank(history: History) -> Result:
     audits = history.of("bank")
     if not audits:
         return None
@@ -144,7 +138,7 @@ def _bank(history: History) -> _Result:
     return "safe", f"all {len(audits):,} totals were right"
 
 
-def _monotonic_reads(history: History) -> _Result:
+def _monotonic_reads(history: History) -> Result:
     reads = history.of("read")
     if not reads:
         return None
@@ -173,7 +167,7 @@ def _monotonic_reads(history: History) -> _Result:
     return "safe", f"none of {len(reads):,} reads went back"
 
 
-def _identical_replicas(history: History) -> _Result:
+def _identical_replicas(history: History) -> Result:
     digests = {digest["node"]: digest["value"] for digest in history.of("digest")}
     if not digests:
         return None
@@ -188,7 +182,7 @@ def _identical_replicas(history: History) -> _Result:
     return "safe", f"{sides[0]} hold the same data"
 
 
-def _amcheck(history: History) -> _Result:
+def _amcheck(history: History) -> Result:
     checks = history.of("amcheck")
     if not checks:
         return None
@@ -197,7 +191,7 @@ def _amcheck(history: History) -> _Result:
     return "safe", f"clean on {', '.join(sorted({check['node'] for check in checks}))}"
 
 
-_CHECKERS: dict[str, Callable[[History], _Result]] = {
+_CHECKERS: dict[str, Callable[[History], Result]] = {
     "acknowledged inserts": _acknowledged_inserts,
     "failed writes": _failed_writes,
     "one writer": _one_writer,
@@ -205,4 +199,11 @@ _CHECKERS: dict[str, Callable[[History], _Result]] = {
     "monotonic reads": _monotonic_reads,
     "identical replicas": _identical_replicas,
     "amcheck": _amcheck,
+    "same rows each round": same_rows_each_round,
+    "no stray rows": no_stray_rows,
+    "no vanished rows": no_vanished_rows,
+    "two copies": two_copies,
+    "no needless clone": no_needless_clone,
+    "delay held": delay_held,
+    "restore": restorable,
 }

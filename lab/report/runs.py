@@ -70,6 +70,7 @@ class Run:
     finished: bool
     phases: dict[str, float]
     own_figures: list[Reading]
+    caveats: list[str]
 
     @classmethod
     def of(cls, name: str, history: History) -> "Run":
@@ -88,6 +89,7 @@ class Run:
                 Reading(own["name"], own["name"], own["value"], own.get("unit") or "")
                 for own in history.of("figure")
             ],
+            caveats=_caveats(history),
         )
 
     def field(self, name: str) -> str:
@@ -130,7 +132,25 @@ class Run:
                 for expectation in self.expectations
             ],
             "errors": self.errors,
+            "caveats": self.caveats,
         }
+
+
+def _caveats(history: History) -> list[str]:
+    """What the run cannot show, although its faults suggest it."""
+    nodes = set(history.header.get("nodes") or [])
+    cuts = [
+        fault
+        for fault in history.of("fault")
+        if fault["name"].partition(" ")[0] == "power-off" and nodes & set(fault["targets"])
+    ]
+    kept = sum(not cut.get("drops_unsynced") for cut in cuts)
+    if not kept:
+        return []
+    return [
+        f"{kept} of {len(cuts)} power cuts kept the page cache, and so say nothing about"
+        " unsynced data. With --power-cuts they drop it."
+    ]
 
 
 def _phases(history: History, figures: Figures) -> dict[str, float]:
@@ -176,7 +196,8 @@ def without_paths(value: Any) -> Any:
 def load_for_publishing(run_dir: Path) -> History:
     """A history that says nothing of the folders on the machine that ran it."""
     history = History.load(run_dir)
-    for kind in ("run", "fault", "heal", "mark", "amcheck", "expectation", "error"):
+    details = ("round", "backup", "restore")
+    for kind in ("run", "fault", "heal", "mark", "amcheck", "expectation", "error", *details):
         for event in history.of(kind):
             event.update(without_paths(event))
     return history

@@ -5,7 +5,10 @@ import orjson
 from lab.history import Event, History, ended_at
 from lab.report.markup import one_line
 
-_STORY_KINDS = ("key", "role", "probe", "write", "fault", "heal", "mark", "final", "error")
+_STORY_KINDS = (
+    *("key", "role", "probe", "write", "fault", "heal", "mark", "final", "error"),
+    *("data", "round", "backup", "restore"),
+)
 _ROLES = {
     "primary": "{node} is primary",
     "streaming": "{node} is streaming",
@@ -16,6 +19,7 @@ _MARKS = {
     "start": "figures count from here",
     "stop": "measuring stops",
     "rejoin": "{node} is brought back",
+    "production": "the production workloads start",
 }
 
 
@@ -26,6 +30,7 @@ class Narrator:
         self._keys: dict[str, str | None] = {}
         self._taking_probes: set[str] = set()
         self._acknowledging: set[str] = set()
+        self._identities: dict[str, str] = {}
 
     def tell(self, event: Event) -> str | None:
         """The sentence for this event, if it deserves one."""
@@ -36,6 +41,8 @@ class Narrator:
                 sentence = self._probe(event["node"], event["outcome"])
             case "write":
                 sentence = self._write(event.get("node"), event["outcome"])
+            case "data":
+                sentence = self._data(event["node"], event["identity"])
             case _:
                 sentence = _plain(event)
         return one_line(sentence) if sentence else None
@@ -54,6 +61,10 @@ class Narrator:
         if seen and previous is None:
             return f"/{key} is back"
         return f"/{key} changed" if seen and key in ("config", "failsafe") else None
+
+    def _data(self, node: str, identity: str) -> str | None:
+        before, self._identities[node] = self._identities.get(node, identity), identity
+        return None if identity == before else f"{node} turns out to have been cloned"
 
     def _probe(self, node: str, outcome: str) -> str | None:
         if outcome == "acknowledged" and node not in self._taking_probes:
@@ -98,6 +109,16 @@ def _plain(event: Event) -> str | None:
             return _MARKS[event["name"]].format(node=node or "the old leader")
         case "mark":
             return f"{event['name']} ({node})" if node else str(event["name"])
+        case "round" if event["digests"]:
+            first, *others = event["digests"].values()
+            found = "the same" if all(other == first for other in others) else "DIFFERENT"
+            return f"after round {event['number']} the nodes hold {found} rows"
+        case "backup" if event["taken"]:
+            return f"{node} is backed up"
+        case "backup":
+            return f"the backup of {node} failed: {event.get('detail')}"
+        case "restore":
+            return f"the restore of backup {event['backup']} ends: {event['outcome']}"
         case "final":
             return f"the final rows are read from {node}"
         case "expectation":

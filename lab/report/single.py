@@ -23,6 +23,7 @@ def write_run_report(run_dir: Path) -> Path:
     page = paragraphs(
         f"# {text(run.field('experiment'))} ({text(run.setup)})",
         blocks.verdict(run),
+        *map(text, run.caveats),
         "![Roles, faults, leases and writes of each node over time](timeline.svg)",
         text(run.field("description")),
         section("## Figures", blocks.figures([run])),
