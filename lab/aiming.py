@@ -94,7 +94,7 @@ class Trap:
             in_parallel(self._arm, self._said)  # those that were down or frozen
             node, miss = self._strike(fault, at)
         finally:
-            in_parallel(Program.stop, self._watchers.values())
+            in_parallel(lambda watcher: watcher.stop(), self._watchers.values())
         outcome = f"missed: {miss}" if miss else "hit"
         self._run.mark(f"the aim at the phase {self._phase} {outcome}", node)
         return not miss

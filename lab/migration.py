@@ -30,6 +30,13 @@ def swap(run: Run, node: str, agent: str) -> None:
     run.wait(announced, f"{agent} did not announce itself on {node}")
 
 
+def _swap_the_rest(run: Run, nodes: list[str], agent: str) -> None:
+    for node in nodes:
+        if run.cluster.agent_of(node) != agent:
+            swap(run, node, agent)
+            run.settle()
+
+
 def migrate(run: Run, agent: str, first: Callable[[], None] | None = None) -> None:
     """The standbys first, then a switchover, then the old leader.
 
@@ -41,15 +48,11 @@ def migrate(run: Run, agent: str, first: Callable[[], None] | None = None) -> No
     run.pgbench(2)
     if first:
         first()
-    for node in run.cluster.nodes:
-        if node != leader and run.cluster.agent_of(node) != agent:
-            swap(run, node, agent)
-            run.settle()
+    _swap_the_rest(run, [node for node in run.cluster.nodes if node != leader], agent)
     run.inject(faults.Switchover())
     run.settle()
     run.pgbench(2)
-    swap(run, leader, agent)
-    run.settle()
+    _swap_the_rest(run, [leader], agent)
 
     figures = run.finish()
     writes = (write for write in run.history.of("write") if write["t"] >= start)

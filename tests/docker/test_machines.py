@@ -3,7 +3,6 @@
 import secrets
 import time
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 
@@ -51,8 +50,7 @@ def image():
 @contextmanager
 def machines(image, power_cuts):
     docker, name = connect(), f"test-{secrets.token_hex(3)}"
-    lab = Machines(docker, name, SimpleNamespace(**vars(Stand(power_cuts=power_cuts))))
-    lab.stand.etcd_names = []
+    lab = Machines(docker, name, Stand(power_cuts=power_cuts))
     try:
         if power_cuts:
             disks.create(docker, name, image, lab.nodes)

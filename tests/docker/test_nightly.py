@@ -60,7 +60,7 @@ def test_every_field_failure():
 
 @pytest.mark.parametrize("attempt", [1, 2])
 def test_a_fresh_chaos_seed(attempt):
-    lab("chaos", "--minutes", "20")
+    lab("chaos", "--production", "--power-cuts", "--minutes", "20")
 
 
 def test_the_simulator_on_fresh_seeds():
