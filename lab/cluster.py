@@ -26,6 +26,10 @@ from lab.watch import Watch
 
 _START_TIMEOUT_S = 180
 _NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{0,40}")
+# On an idle primary the flushed WAL may end within a record, which no standby can replay.
+_FLUSHED_RECORD = """
+SET synchronous_commit = local; SELECT pg_logical_emit_message(true, 'lab', '') - '0/0'
+"""
 
 
 class Cluster:
@@ -239,7 +243,7 @@ class Cluster:
 
     def wait_replayed(self) -> None:
         """Until every standby but the delayed one has replayed what the leader has by now."""
-        position = int(self[self.leader].sql("SELECT pg_current_wal_flush_lsn() - '0/0'"))
+        position = int(self[self.leader].sql(_FLUSHED_RECORD))
         wait_until(
             lambda: all(self._has_replayed(node, position) for node in self.standbys),
             120,
@@ -249,7 +253,7 @@ class Cluster:
     def wait_for_delayed(self) -> None:
         """Until the delayed standby streams, and has replayed what the leader has by now."""
         node = self.stand.delayed_node
-        position = int(self[self.leader].sql("SELECT pg_current_wal_flush_lsn() - '0/0'"))
+        position = int(self[self.leader].sql(_FLUSHED_RECORD))
         wait_until(
             lambda: self._has_replayed(node, position) and self.present.role(node) == "streaming",
             120,
@@ -282,7 +286,7 @@ class Cluster:
     def data_identity(self, node: str) -> str:
         """Survives a restart and a rewind, but not a new clone."""
         # A restore with --delta keeps the file, so the clone method also keeps a count.
-        script = 'stat -c %i,%w "$1"; if [ -e "$2" ]; then wc -l <"$2"; fi'
+        script = 'stat -c %i,%w,%y "$1"; if [ -e "$2" ]; then wc -l <"$2"; fi'
         found = self[node].shell(script, f"{DATA_DIR}/PG_VERSION", f"/archive/clones/{node}")
         return found.replace("\n", ",")
 
