@@ -6,7 +6,7 @@ user's document, so a secret under a key that nobody foresaw stays behind.
 
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -158,9 +158,7 @@ def _dcs(field: Field, stand: Stand, changes: list[str]) -> dict[str, Any]:
 
 
 def _spelled_out(settings: Settings) -> dict[str, Any]:
-    keys = {name: key for key, name in dynamic.FIELD_NAMES.items()}
-    dcs = {keys.get(name, name): value for name, value in asdict(settings).items()}
-    return dcs | {"synchronous_mode": _MODES[settings.sync_mode]}
+    return dynamic.by_key(settings) | {"synchronous_mode": _MODES[settings.sync_mode]}
 
 
 def _slots(slots: Sequence[PermanentSlot], logical: bool, changes: list[str]) -> dict[str, Any]:

@@ -24,6 +24,8 @@ main = lazy_group(
         "pause": "ha.cli.changing:pause",
         "resume": "ha.cli.changing:resume",
         "cancel": "ha.cli.changing:cancel",
+        "member": "ha.cli.changing:member",
+        "archive": "ha.cli.changing:archive",
         "salvage": "ha.cli.salvage:salvage",
     },
 )

@@ -173,6 +173,65 @@ def cancel_restart(call: Call, members: tuple[str, ...]) -> None:
 
 @click.group()
 @config_option
+def member() -> None:
+    """Show the roster, or take members out of it."""
+
+
+@member.command("list")
+@cluster_options
+def list_roster(call: Call) -> None:
+    """Show the roster: the cluster's members, dead ones included."""
+    from ha.cli.roster import show_roster
+
+    call.run(show_roster)
+
+
+@member.command(epilog=_EXITS)
+@click.argument("members", metavar="NAME...", nargs=-1, required=True)
+@yes_option
+@cluster_options
+def remove(call: Call, members: tuple[str, ...], yes: bool) -> None:
+    """Take members that are gone out of the roster.
+
+    That can end strict mode, so it first says what it means for durability.
+    """
+    from ha.cli.roster import remove_members
+
+    call.run(remove_members, members, yes)
+
+
+@click.group(invoke_without_command=True)
+@cluster_options
+def archive(call: Call) -> None:
+    """Show the state of the WAL archive, or forget a gap in it.
+
+    Exits 0 if no WAL is listed as unarchived, 4 if some is, 1 if no running member holds it, and
+    3 if etcd cannot be read.
+    """
+    command = click.get_current_context().invoked_subcommand
+    if command is None:
+        from ha.cli.archiving import show_archive
+
+        call.run(show_archive)
+    if call.as_json:
+        raise click.UsageError(f"put --json after `{command}`")
+
+
+@archive.command(epilog=_EXITS)
+@yes_option
+@cluster_options
+def forget(call: Call, yes: bool) -> None:
+    """Give up the WAL that is listed as unarchived.
+
+    Take a new base backup first: an earlier one cannot be restored past the gap.
+    """
+    from ha.cli import archiving
+
+    call.run(archiving.forget, yes)
+
+
+@click.group()
+@config_option
 def config() -> None:
     """Show or edit the cluster-wide configuration."""
 

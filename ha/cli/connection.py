@@ -67,6 +67,11 @@ class Connection:
             raise Refusal(f"etcd holds nothing under {self.config.prefix}; check `scope`")
         return cluster
 
+    def damage_of(self, cluster: Cluster, key: str) -> str | None:
+        """Why the key cannot be read, where that must not pass for its absence."""
+        start = f"{self.config.prefix}{key} "
+        return next((sentence for sentence in cluster.damaged if sentence.startswith(start)), None)
+
     async def survey(self) -> Survey:
         return await self.survey_of(await self.read())
 

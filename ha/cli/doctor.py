@@ -10,10 +10,12 @@ from ha.cli.exposure import open_endpoints
 from ha.cli.findings import Facts, Finding, Level, findings
 from ha.cli.forecast import Forecast, forecast
 from ha.cli.output import Exit, Outcome, names
+from ha.cli.strictness import guarantee_of
 from ha.cli.survey import Survey
 from ha.core.cluster import Cluster
 from ha.etcd.errors import EtcdError
 from ha.rest import access
+from ha.rest.guarantee import Guarantee
 from ha.rest.names import Names
 
 _LOOKUP_S = 0.5
@@ -56,24 +58,32 @@ def judge(facts: Facts) -> Outcome:
         code = Exit.UNKNOWN
     elif not failover.possible or Level.PROBLEM in levels:
         code = Exit.FAILED
+    promised = None if facts.survey.etcd_error else guarantee_of(facts.survey)
     data = {
         "scope": facts.survey.scope,
         "leader": facts.survey.cluster.leader,
+        "guarantee": promised and promised.sentence,
+        "guarantee_level": promised and promised.level,
+        "strictness": promised and promised.service.strictness,
         "failover": asdict(failover),
         "findings": [asdict(finding) for finding in found],
         "etcd": [asdict(e) | {"open": e.url in facts.open_etcd} for e in facts.etcd],
     }
-    return Outcome(data, list(_lines(failover, found)), code)
+    return Outcome(data, list(_lines(failover, promised, found)), code)
 
 
-def _lines(failover: Forecast, found: list[Finding]) -> Iterator[str]:
+def _lines(failover: Forecast, promised: Guarantee | None, found: list[Finding]) -> Iterator[str]:
     if failover.possible:
         yield f"Failover: possible, to {names(failover.successors)}"
         yield f"Takes:    {failover.speed}"
         yield f"Loses:    {failover.loses}"
+        if failover.afterwards:
+            yield f"Then:     {failover.afterwards}"
     else:
         yield "Failover: NOT possible"
         yield from (f"  - {obstacle}" for obstacle in failover.obstacles)
+    if promised:
+        yield f"Guarantee: {promised.sentence}"
     if found:
         yield ""
     for finding in found:

@@ -9,14 +9,20 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from urllib.parse import urlsplit
 
+from ha.cli import unarchived
 from ha.cli.exposure import on_loopback
 from ha.cli.forecast import unfit
 from ha.cli.output import names, size
+from ha.cli.strictness import override_of, removal_of, service_of
 from ha.cli.survey import Node, Survey, dig
 from ha.config import corrections_in, settings_from
 from ha.config.reader import Correction
+from ha.core.archive import held_by_nobody
+from ha.core.cluster import STRICT_FROM
+from ha.core.roster import could_vote
 from ha.core.slots import slot_name
 from ha.etcd.client import EndpointHealth
+from ha.rest.guarantee import Strictness
 
 MUCH_WAL = 2**30
 MUCH_TO_REPLAY = 64 * 2**20
@@ -51,6 +57,8 @@ def findings(facts: Facts) -> list[Finding]:
     survey = facts.survey
     found = [
         *_members(survey),
+        *_service(survey),
+        *_archive(survey),
         *_slots(survey),
         *_disks(survey),
         *_etcd(facts),
@@ -76,6 +84,9 @@ def _members(survey: Survey) -> Iterator[Finding]:
             yield Finding(Level.WARNING, "members", f"{node.name} {trouble}")
     for name in sorted(survey.voters - survey.nodes.keys()):
         yield Finding(Level.WARNING, "members", f"{name} is a voter, but has no member key")
+    for name in survey.gone:
+        text = f"{name} is in the roster, but gone; if that is for good, take it out"
+        yield Finding(Level.NOTE, "members", text, removal_of(name))
     if pending := [n.name for n in survey.nodes.values() if n.detail(bool, "pending_restart")]:
         text = f"a restart is pending on {names(pending)}"
         yield Finding(Level.NOTE, "members", text, "ha restart --pending")
@@ -92,6 +103,31 @@ def _standby_trouble(node: Node) -> str | None:
     if (backlog := (member.received or 0) - (member.replayed or 0)) > MUCH_TO_REPLAY:
         return f"must replay {size(backlog)} before it can be promoted"
     return None
+
+
+def _service(survey: Survey) -> Iterator[Finding]:
+    leader = survey.leader
+    if leader and leader.writes_wait:
+        text = f"writes on {leader.name} wait for a standby; bring one back, or accept one copy"
+        yield Finding(Level.PROBLEM, "strict mode", text, override_of(leader))
+    if leader and leader.gated:
+        text = f"{leader.name} keeps clients out until a voter holds all of its WAL"
+        yield Finding(Level.PROBLEM, "members", text, "ha why")
+
+
+def _archive(survey: Survey) -> Iterator[Finding]:
+    listed, gap = survey.cluster.unarchived, held_by_nobody(survey.cluster)
+    if listed and unarchived.just_listed(survey):
+        text = f"WAL of an earlier primary was listed a moment ago, to be archived: {listed}"
+        yield Finding(Level.NOTE, "archive", text, "ha archive")
+        return
+    if gap:
+        text = f"the archive has a gap that no running member can fill: {gap}"
+        text += f"; {unarchived.GAP_MEANS}; {unarchived.GAP_REMEDY}"
+        yield Finding(Level.PROBLEM, "archive", text, "ha archive")
+    if held := listed - gap:
+        text = f"WAL held by {unarchived.holder_names(survey)} is not archived yet: {held}"
+        yield Finding(Level.WARNING, "archive", f"{text}; {unarchived.STUCK_MEANS}", "ha archive")
 
 
 def _slots(survey: Survey) -> Iterator[Finding]:
@@ -208,11 +244,25 @@ def _edit_command(correction: Correction) -> str:
 
 def _strictness(survey: Survey) -> Iterator[Finding]:
     chosen = (survey.cluster.config or {}).get("synchronous_mode_strict") not in (None, "")
-    if survey.settings.synchronous and not chosen and len(survey.nodes.keys() | survey.voters) >= 3:
-        text = "with the standbys gone, the primary acknowledges commits that only its own disk has"
-        text += "; auto makes them wait, and false keeps it so"
+    strictness, enough = service_of(survey).strictness, _possible_voters(survey) >= STRICT_FROM
+    risk = "with the standbys gone, the primary acknowledges commits that only its own disk has"
+    if survey.settings.synchronous and not chosen and enough:
+        text = f"{risk}; auto makes them wait, and false keeps it so"
         command = "ha config edit --set synchronous_mode_strict=auto"
         yield Finding(Level.WARNING, "config", text, command)
+    elif strictness is Strictness.SUSPENDED:
+        text = f"`ha failover` has suspended `auto` until a voter returns: {risk}"
+        yield Finding(Level.WARNING, "strict mode", text)
+    elif strictness is Strictness.MISREAD and enough:
+        text = f"the agent on {survey.cluster.leader} reads `auto` as false, so {risk}"
+        yield Finding(Level.WARNING, "strict mode", f"{text}; upgrade it, or move the lead")
+
+
+def _possible_voters(survey: Survey) -> int:
+    """A cluster that no leader has written a roster for has only its keys to go by."""
+    able = dict.fromkeys(survey.nodes.keys() | survey.voters, True) | dict(survey.roster.members)
+    able |= {name: could_vote(node.key) for name, node in survey.nodes.items() if node.key}
+    return sum(able.values())
 
 
 def _peer_lease(survey: Survey) -> Iterator[Finding]:
@@ -220,7 +270,7 @@ def _peer_lease(survey: Survey) -> Iterator[Finding]:
     if leader is None or (survey.voters and sync and sync.peer_lease):
         return
     # Those that vote now, and those that the leader may list at any time.
-    voters = [n for n in survey.standbys if n.name in survey.voters or _may_vote(n)]
+    voters = [n for n in survey.standbys if n.name in survey.voters or n.may_vote]
     if not voters:
         return
     if patroni := [node.name for node in (leader, *voters) if node.agent == "patroni"]:
@@ -236,8 +286,3 @@ def _peer_lease(survey: Survey) -> Iterator[Finding]:
     elif not settings.pause:
         text = "it is configured but not in force: the leader lacks voters or their promises"
         yield Finding(Level.WARNING, "peer lease", text)
-
-
-def _may_vote(node: Node) -> bool:
-    tags = node.latest.tags
-    return node.key is not None and tags.sync_priority > 0 and not tags.nostream

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ha.cli.output import names, size
+from ha.cli.strictness import strictness_under
 from ha.cli.survey import Node, Survey, dig
 from ha.core.settings import UNREPLICATED_COMMITS
 from ha.core.succession import Unfit, why_unfit
 from ha.etcd.client import EndpointHealth
+from ha.rest.guarantee import Strictness
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +21,7 @@ class Forecast:
     speed: str | None = None
     lossless: bool | None = None
     loses: str | None = None
+    afterwards: str | None = None  # what strict mode makes of it, if that is a surprise
 
 
 def forecast(survey: Survey, etcd: Sequence[EndpointHealth]) -> Forecast:
@@ -26,7 +29,8 @@ def forecast(survey: Survey, etcd: Sequence[EndpointHealth]) -> Forecast:
     if obstacles := tuple(_obstacles(survey, etcd, fit)):
         return Forecast(False, obstacles)
     successors = tuple(node.name for node in fit)
-    return Forecast(True, (), successors, *_speed(survey), *_loss(survey, fit))
+    afterwards = "; ".join(_afterwards(survey, fit)) or None
+    return Forecast(True, (), successors, *_speed(survey), *_loss(survey, fit), afterwards)
 
 
 def unfit(survey: Survey, node: Node) -> str | None:
@@ -78,6 +82,16 @@ def _obstacles(survey: Survey, etcd: Sequence[EndpointHealth], fit: list[Node]) 
         yield "there is no standby"
     elif not fit:
         yield from (f"{n.name} cannot take over: {unfit(survey, n)}" for n in survey.standbys)
+
+
+def _afterwards(survey: Survey, fit: list[Node]) -> Iterator[str]:
+    under = {node.name: strictness_under(survey, node) for node in fit}
+    able = {n.name for n in survey.standbys if n.answers and n.latest.running and n.may_vote}
+    if alone := [name for name in under if under[name] is Strictness.ON and not able - {name}]:
+        yield f"writes on {names(alone)} wait until a standby is back, as strict mode is in force"
+    older = [name for name in under if under[name] is Strictness.MISREAD]
+    if older and survey.roster.makes_strict:
+        yield f"strict mode ends under {names(older)}, whose agent reads `auto` as false"
 
 
 def _speed(survey: Survey) -> tuple[float, str]:

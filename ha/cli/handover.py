@@ -5,6 +5,7 @@ from datetime import datetime
 from ha.cli.connection import ETCD_TIMEOUT_S, Connection
 from ha.cli.output import Exit, Outcome, Refusal, confirm, progress
 from ha.cli.stakes import at_stake
+from ha.cli.strictness import override_of
 from ha.cli.survey import Node, Survey
 from ha.core.cluster import FAILOVER, LEADER, Request
 from ha.etcd.fields import present
@@ -30,7 +31,7 @@ async def switch_over(
     if at:
         data = {"from": leader.name, "to": candidate, "scheduled_at": when}
         return Outcome(data, [f"The switchover {move} is scheduled at {when}."])
-    return await _new_leader(connection, survey, candidate)
+    return _result(survey, await _new_leader(connection, survey, candidate), candidate)
 
 
 async def fail_over(connection: Connection, candidate: str, yes: bool) -> Outcome:
@@ -43,8 +44,15 @@ async def fail_over(connection: Connection, candidate: str, yes: bool) -> Outcom
     confirm(f"Make {node.name} the leader of {survey.scope}?", yes)
     # The candidate is asked, because the leader may be the reason for this command.
     await connection.order(node, "POST", "failover", {"candidate": node.name}, _patience(survey))
-    outcome = await _new_leader(connection, survey, node.name)
-    return Outcome(outcome.data | {"at_stake": stakes}, outcome.lines, outcome.code)
+    after = await _new_leader(connection, survey, node.name)
+    outcome = _result(survey, after, node.name)
+    lines, suspended = list(outcome.lines), after.roster.suspended
+    if suspended:
+        lines.append(
+            "Strict mode (auto) is suspended until a voter returns: commits have one copy."
+        )
+    data = outcome.data | {"at_stake": stakes, "strict_suspended": suspended}
+    return Outcome(data, lines, outcome.code)
 
 
 async def cancel_switchover(connection: Connection) -> Outcome:
@@ -65,7 +73,12 @@ async def cancel_switchover(connection: Connection) -> Outcome:
 def _successor(survey: Survey, name: str) -> Node:
     (node,) = survey.named([name])
     if node is survey.leader and node.is_primary:
-        raise Refusal(f"{node.name} is the leader already")
+        text = f"{node.name} is the leader already"
+        if node.writes_wait:
+            text += f", and its writes wait for a standby. To accept one copy: {override_of(node)}"
+        elif node.gated:
+            text += ", and keeps clients out until a voter has caught up; see `ha why`"
+        raise Refusal(text)
     return node
 
 
@@ -75,7 +88,7 @@ def _patience(survey: Survey) -> float:
     return settings.ttl + 2 * (settings.loop_wait + settings.retry_timeout) + 30
 
 
-async def _new_leader(connection: Connection, before: Survey, wanted: str | None) -> Outcome:
+async def _new_leader(connection: Connection, before: Survey, wanted: str | None) -> Survey:
     previous = before.cluster.leader
 
     def pending(survey: Survey) -> str | None:
@@ -84,8 +97,12 @@ async def _new_leader(connection: Connection, before: Survey, wanted: str | None
             return "a new leader"
         return None if leader.is_primary else f"{leader.name} to become a primary"
 
-    leader = (await connection.settle(pending, _patience(before))).cluster.leader
-    data = {"from": previous, "to": leader}
+    return await connection.settle(pending, _patience(before))
+
+
+def _result(before: Survey, after: Survey, wanted: str | None) -> Outcome:
+    leader = after.cluster.leader
+    data = {"from": before.cluster.leader, "to": leader}
     if wanted not in (None, leader):
         return Outcome(data, [f"{leader} became the leader, not {wanted}."], Exit.FAILED)
     return Outcome(data, [f"{leader} is the leader now."])

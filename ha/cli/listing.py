@@ -8,12 +8,12 @@ from urllib.parse import urlsplit
 
 from ha.cli.connection import Connection
 from ha.cli.output import Exit, Outcome, names, size, table
+from ha.cli.strictness import guarantee_of
 from ha.cli.survey import Node, Survey
 from ha.config.model import Address
 from ha.etcd.keys import iso_time
 from ha.postgres.lsn import format_lsn
 from ha.rest.cluster import standby_role
-from ha.rest.guarantee import Guarantee, Level, guarantee
 
 _HEADER = ("Member", "Host", "Role", "State", "TL", "Receive LSN", "Lag", "Replay LSN", "Lag")
 
@@ -27,7 +27,7 @@ def listing(survey: Survey) -> Outcome:
     if request and request.scheduled_at is not None:
         at = iso_time(request.scheduled_at)
         scheduled = {"at": at, "from": request.leader, "to": request.candidate}
-    promised = _guarantee(survey)
+    promised = guarantee_of(survey)
     data = {
         "scope": survey.scope,
         "leader": survey.cluster.leader,
@@ -35,24 +35,17 @@ def listing(survey: Survey) -> Outcome:
         "scheduled_switchover": scheduled,
         "guarantee": promised.sentence,
         "guarantee_level": promised.level,
+        **asdict(promised.service),
+        "gone": survey.gone,
         "members": [_member(survey, node) for node in survey.nodes.values()],
         "damaged": survey.cluster.damaged,
     }
     code = Exit.OK
     if not (survey.leader and survey.leader.is_primary):
         code = Exit.FAILED
-    elif not all(node.follows for node in survey.standbys):
+    elif promised.service.hindrances or not all(node.follows for node in survey.standbys):
         code = Exit.DEGRADED
     return Outcome(data, list(_lines(data)), code)
-
-
-def _guarantee(survey: Survey) -> Guarantee:
-    """Only the leader knows whether its guard is armed."""
-    leader, cluster = survey.leader, survey.cluster
-    fenced = leader is not None and leader.latest.is_ha
-    if leader and leader.own(str, "guarantee_level") == Level.UNFENCED:
-        fenced = False
-    return guarantee(cluster.sync, survey.settings, cluster.leader, fenced)
 
 
 def _role(survey: Survey, node: Node) -> str:
@@ -121,6 +114,8 @@ def _lines(data: dict[str, Any]) -> Iterator[str]:
     yield ""
     for row in data["members"]:
         yield from (f"{row['name']}: {remark}" for remark in _remarks(row))
+    if data["gone"]:
+        yield f"In the roster, but gone: {names(data['gone'])}."
     if data["leader"] is None:
         yield "There is no leader. `ha why` says what the members wait for."
     if data["pause"]:

@@ -12,8 +12,8 @@ from ha.cli.options import Call, cluster_options
 def list_members(call: Call) -> None:
     """Show the members, their roles, positions and lags.
 
-    Exits 0 if a leader runs and every standby streams, 4 if a standby does not, 1 if no leader
-    answers as a primary, and 3 if etcd cannot be read.
+    Exits 0 if a leader runs and every standby streams, 4 if a standby does not or clients wait for
+    one, 1 if no leader answers as a primary, and 3 if etcd cannot be read.
     """
     from ha.cli.listing import show_members
 
@@ -51,7 +51,7 @@ def _api_urls(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> 
 )
 @cluster_options
 def why(call: Call, urls: list[str]) -> None:
-    """Explain the last failover, or why there is no leader.
+    """Explain the last failover, why there is no leader, or why writes wait.
 
     It works with etcd down, and with --url it needs no file. Exits 0 if there is a leader, 4 if
     there is one but etcd was not read, 1 if there is none, and 3 if nothing answered.
@@ -66,8 +66,9 @@ def why(call: Call, urls: list[str]) -> None:
 def doctor(call: Call) -> None:
     """Say whether a failover would work now, how fast, and losing what.
 
-    It also checks slots, disks, etcd, access and the configuration. Exits 0 if all is well, 4 on
-    warnings, 1 if a failover is impossible or there is a problem, and 3 if etcd cannot be read.
+    It also checks the archive, slots, disks, etcd, access and the configuration. Exits 0 if all is
+    well, 4 on warnings, 1 if a failover is impossible or there is a problem, and 3 if etcd cannot
+    be read.
     """
     from ha.cli.doctor import examine
 

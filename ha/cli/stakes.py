@@ -1,18 +1,44 @@
 """What a forced failover could lose. Pure."""
 
+import shlex
 from collections.abc import Iterator
 
 from ha.cli.output import names, size
+from ha.cli.strictness import END_STRICT_MODE, strictness_under
 from ha.cli.survey import Node, Survey
+from ha.rest.guarantee import Strictness
 
 
 def at_stake(survey: Survey, candidate: Node) -> Iterator[str]:
     """Sentences for the operator, from all that can be seen."""
+    yield from _past_commits(survey, candidate)
+    yield from _future_commits(survey, candidate)
+
+
+def _future_commits(survey: Survey, candidate: Node) -> Iterator[str]:
+    """Without a roster, any member that answers may be a voter."""
+    name, roster = candidate.name, survey.cluster.roster
+    others = [node.name for node in survey.nodes.values() if node.answers and node is not candidate]
+    if any(roster is None or roster.members.get(other) for other in others):
+        return
+    strictness, alone = strictness_under(survey, candidate), f"{name} is a lone survivor"
+    if strictness is Strictness.ON and survey.settings.sync_strict:
+        yield f"{alone}, and synchronous_mode_strict is true: writes will wait for a standby."
+        yield f"To let them go on with one copy: {END_STRICT_MODE}"
+    elif strictness is Strictness.ON:
+        yield f"{alone}, so this suspends synchronous_mode_strict: auto until a voter returns."
+        yield "Until then commits will have one copy."
+    else:
+        yield f"{alone}: commits will have one copy until a standby returns."
+
+
+def _past_commits(survey: Survey, candidate: Node) -> Iterator[str]:
     name, mine, leader = candidate.name, candidate.latest, survey.leader
     if leader and leader.is_primary and candidate.streams:
         yield f"{leader.name} is running, and {name} streams: a clean handover loses nothing."
         yield "If the old leader fails on the way, the commits that were not yet sent can be lost."
-        yield f"`ha switchover --candidate {name}` does the same, and keeps the safety checks."
+        command = f"ha switchover --candidate {shlex.quote(name)}"
+        yield f"`{command}` does the same, and keeps the safety checks."
         return
     losses = []
     if loses := candidate.own(str, "blocker", "loses"):

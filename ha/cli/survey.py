@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from ha.cli.output import Exit, Refusal, names
 from ha.config import settings_from
-from ha.core.cluster import Cluster, Member
+from ha.core.cluster import Cluster, Member, Roster
 from ha.core.settings import Settings
 from ha.etcd.keys import spelled
 
@@ -95,6 +95,20 @@ class Node:
             return self.answers and self.latest.running
         return self.streams
 
+    @property
+    def may_vote(self) -> bool:
+        """The leader may list it as a voter at any time."""
+        tags = self.latest.tags
+        return self.key is not None and tags.sync_priority > 0 and not tags.nostream
+
+    @property
+    def writes_wait(self) -> bool:
+        return bool(self.own(bool, "writes_wait"))
+
+    @property
+    def gated(self) -> bool:
+        return bool(self.own(bool, "gated"))
+
     def detail(self, kind: type[T], *path: str) -> T | None:
         return dig(self.latest.details, kind, *path)
 
@@ -126,6 +140,16 @@ class Survey:
     def voters(self) -> frozenset[str]:
         sync = self.cluster.sync
         return sync.voters if sync and self.settings.synchronous else frozenset()
+
+    @property
+    def roster(self) -> Roster:
+        return self.cluster.roster or Roster()
+
+    @property
+    def gone(self) -> list[str]:
+        """The members of the roster that have no key and give no answer."""
+        present = {name for name, node in self.nodes.items() if node.is_present}
+        return sorted(self.roster.members.keys() - present)
 
     @property
     def head(self) -> int:

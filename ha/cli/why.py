@@ -89,6 +89,9 @@ def explain(survey: Survey) -> Outcome:
         "primaries": [node.name for node in primaries],
         "etcd_error": survey.etcd_error,
         "pause": survey.settings.pause,
+        "writes_wait": bool(leader and leader.writes_wait),
+        "gated": bool(leader and leader.gated),
+        "strict_suspended": survey.roster.suspended,
         "last_takeover": leader and _takeover(leader),
         "last_timeline": fork and asdict(fork) | {"position": format_lsn(fork.position)},
         "members": [_member(node) for node in survey.nodes.values()],
@@ -147,6 +150,12 @@ def _situation(data: dict[str, Any]) -> Iterator[str]:
         yield "There is no leader."
     elif not data["primaries"]:
         yield "No member answers as a primary. Name more members with --url."
+    if data["writes_wait"]:
+        yield "Its writes wait for a standby. Bring one back, or use the override below."
+    if data["gated"]:
+        yield "It keeps clients out until a voter holds all of its WAL."
+    if data["strict_suspended"]:
+        yield "`ha failover` has suspended strict mode (auto) until a voter returns."
     if data["pause"]:
         yield "The cluster is paused: there is no automatic failover until `ha resume`."
     yield from data["damaged"]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from ha.core.cluster import Sync
+from ha.core.cluster import STRICT_FROM, Roster, Sync
 from ha.core.settings import Settings
 
 
@@ -19,13 +19,74 @@ class Level(StrEnum):
     PEER_LEASE = "peer-lease"
 
 
+class Strictness(StrEnum):
+    """Whether commits wait for a standby even when there is none. Only `ON` promises that."""
+
+    ON = "on"
+    OFF = "off"
+    # The rest are states of `synchronous_mode_strict: auto`.
+    TOO_FEW = "too-few-members"
+    SUSPENDED = "suspended"
+    MISREAD = "read-as-false"
+    UNCONFIRMED = "unconfirmed"
+
+
+_ONE_DISK = "With no standby left, commits may rest on one disk"
+_COPIES = {
+    Strictness.ON: "Strict mode is in force: no commit is acknowledged from one disk alone.",
+    Strictness.OFF: f"{_ONE_DISK}: strict mode is off.",
+    Strictness.TOO_FEW: (
+        f"{_ONE_DISK}: `auto` is not strict until the roster has {STRICT_FROM} members that could"
+        " vote."
+    ),
+    Strictness.SUSPENDED: f"{_ONE_DISK}: `ha failover` has suspended `auto` until a voter returns.",
+    Strictness.MISREAD: f"{_ONE_DISK}: the leader (Patroni or an old `ha`) reads `auto` as false.",
+    Strictness.UNCONFIRMED: "`auto` calls for strict mode, which only a leader itself can confirm.",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    """What the leader does for want of a standby."""
+
+    strictness: Strictness
+    writes_wait: bool = False
+    gated: bool = False
+
+    @property
+    def hindrances(self) -> list[str]:
+        found = {
+            "Writes are blocked until a standby confirms them.": self.writes_wait,
+            "Clients are kept out until a voter holds all of the leader's WAL.": self.gated,
+        }
+        return [sentence for sentence, applies in found.items() if applies]
+
+
 @dataclass(frozen=True, slots=True)
 class Guarantee:
     level: Level
     sentence: str
+    service: Service
 
 
-def guarantee(sync: Sync | None, settings: Settings, leader: str | None, fenced: bool) -> Guarantee:
+def strictness(settings: Settings, roster: Roster, said: bool | None, misreads: bool) -> Strictness:
+    """`said` is the leader's own `State.strict`; `misreads`, that it takes `auto` for false."""
+    if said:
+        return Strictness.ON
+    if not settings.synchronous:
+        return Strictness.OFF
+    if not settings.sync_strict_auto:  # every agent reads true and false alike
+        return Strictness.ON if settings.sync_strict and said is None else Strictness.OFF
+    if misreads:
+        return Strictness.MISREAD
+    if roster.suspended:
+        return Strictness.SUSPENDED
+    return Strictness.UNCONFIRMED if roster.makes_strict else Strictness.TOO_FEW
+
+
+def guarantee(
+    sync: Sync | None, settings: Settings, leader: str | None, fenced: bool, service: Service
+) -> Guarantee:
     """`fenced` says whether a guard stands behind the leader."""
     level, durability, failover = _replication(sync, settings)
     writer = "two nodes never take writes at once"
@@ -37,7 +98,10 @@ def guarantee(sync: Sync | None, settings: Settings, leader: str | None, fenced:
     elif not fenced:
         level = Level.UNFENCED
         writer = f"no guard stops {leader} from taking writes if its agent hangs"
-    return Guarantee(level, f"{durability}; {writer}; {failover}.")
+    sentences = [f"{durability}; {writer}; {failover}."]
+    if settings.synchronous:
+        sentences.append(_COPIES[service.strictness])
+    return Guarantee(level, " ".join(sentences + service.hindrances), service)
 
 
 def _replication(sync: Sync | None, settings: Settings) -> tuple[Level, str, str]:

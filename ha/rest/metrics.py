@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
+from ha.core.archive import held_by_nobody
+from ha.core.state import State
 from ha.etcd.keys import PATRONI_VERSION
 from ha.rest import status
 from ha.rest.agent import Agent
@@ -50,10 +52,23 @@ def metrics_body(agent: Agent, now: float) -> str:
     in_force = status.guarantee_of(state).level
     levels = {f',level="{level}"': level is in_force for level in Level}
     add("ha_guarantee", "1 for the level of guarantee in force.", levels)
+    for name, value, meaning in _durability_metrics(state):
+        add(f"ha_{name}", meaning, {"": value})
     takeover = status.last_takeover(state)
     phases = {f',phase="{phase}"': s for phase, s in (takeover.phases if takeover else {}).items()}
     add("ha_failover_phase_seconds", "The phases of this node's last takeover.", phases)
     return "\n".join(lines) + "\n"
+
+
+def _durability_metrics(state: State) -> Iterator[tuple[str, float, str]]:
+    listed, gap = map(status.bytes_in, (state.view.unarchived, held_by_nobody(state.view)))
+    yield from (
+        ("strict", state.strict, "1 if this node, as the primary, never commits to one disk."),
+        ("writes_wait", status.writes_wait(state), "1 while writes lack a standby to confirm."),
+        ("gated", status.is_gated(state), "1 while clients are kept out of this node."),
+        ("unarchived_bytes", listed, "WAL that earlier primaries left unarchived."),
+        ("archive_gap_bytes", gap, "The unarchived WAL that no running member holds."),
+    )
 
 
 def _patroni_metrics(body: Mapping[str, Any]) -> Iterator[tuple[str, float | None, str]]:

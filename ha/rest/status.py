@@ -5,16 +5,17 @@ from dataclasses import asdict
 from typing import Any
 
 from ha import __version__
-from ha.core import permit, promises
+from ha.core import archive, permit, promises
 from ha.core.local import Role, Takeover
 from ha.core.state import State
 from ha.core.upkeep import as_member
+from ha.core.wal_files import WalFiles
 from ha.etcd.fields import present
 from ha.etcd.keys import PATRONI_VERSION, iso_time
 from ha.rest import access, wire
 from ha.rest.agent import Agent
 from ha.rest.cluster import standby_role
-from ha.rest.guarantee import Guarantee, guarantee
+from ha.rest.guarantee import Guarantee, Service, guarantee, strictness
 
 ETCD_SILENT_S = 3.0  # longer than an etcd election
 
@@ -36,14 +37,41 @@ def last_takeover(state: State) -> Takeover | None:
 
 
 def guarantee_of(state: State) -> Guarantee:
-    """Only the leader sees its guard. The others know whether its agent has one."""
+    """Only the leader sees its guard, and knows its rules. The others know if it runs Patroni."""
     leader = state.name if state.tenure else state.view.leader
     if leader == state.name:
         armed = state.guard is not None and state.guard.deadline is not None
         fenced = armed or state.local.role is not Role.PRIMARY
+        strict = strictness(state.settings, state.roster, state.strict, misreads=False)
+        service = Service(strict, writes_wait(state), is_gated(state))
     else:
         fenced = leader in state.known and state.known[leader].is_ha
-    return guarantee(state.view.sync, state.settings, leader, fenced)
+        patroni = leader in state.known and not fenced
+        service = Service(strictness(state.settings, state.roster, None, misreads=patroni))
+    return guarantee(state.view.sync, state.settings, leader, fenced, service)
+
+
+def writes_wait(state: State) -> bool:
+    """As `starvation.note_starvation` has found."""
+    blocker = state.blocker
+    return blocker is not None and blocker.reason.startswith("writes wait for a standby")
+
+
+def is_gated(state: State) -> bool:
+    return state.local.gated and state.local.pid is not None
+
+
+def bytes_in(files: WalFiles) -> int:
+    """A history file counts as one byte, so that 0 means no file."""
+    return sum(end - begin for _, begin, end in files.ranges)
+
+
+def _unarchived_for(state: State, now: float) -> float | None:
+    """Since `/unarchived` last grew. None on a node that does not follow it, as when it is down."""
+    listed, backlog = state.view.unarchived, state.backlog
+    if not state.has_view or listed - backlog.listed:
+        return None
+    return round(now - backlog.grew_at, 3) if listed else 0
 
 
 def status_body(agent: Agent, now: float) -> dict[str, Any]:
@@ -116,6 +144,13 @@ def ha_section(agent: Agent, now: float, disk: tuple[int, int] | None) -> dict[s
         "report": wire.fields_of(promises.report(state, now)),
         "guarantee": promised.sentence,
         "guarantee_level": promised.level,
+        "strictness": promised.service.strictness,
+        "strict": state.strict,
+        "writes_wait": writes_wait(state),
+        "gated": is_gated(state),
+        "unarchived_bytes": bytes_in(state.view.unarchived),
+        "unarchived_for": _unarchived_for(state, now),
+        "archive_gap_bytes": bytes_in(archive.held_by_nobody(state.view)),
         "permit_left": round(permit_left(state, now), 3) if state.tenure else None,
         "blocker": asdict(state.blocker) if state.blocker else None,
         "last_takeover": _takeover(takeover) if takeover else None,

@@ -7,7 +7,7 @@ import pytest
 from ha.cli.doctor import judge
 from ha.cli.findings import Facts
 from ha.cli.survey import Node, Survey
-from ha.core.cluster import Cluster, Fork, Member, Sync
+from ha.core.cluster import Cluster, Fork, Member, Roster, Sync
 from ha.core.settings import Tags
 from ha.etcd.client import EndpointHealth
 from tests.support.members import status_of
@@ -26,7 +26,8 @@ NEVER = Tags(failover_priority=0)
 def node(name, lag=0, patroni=False, error=None, tags=None, **own):
     host = f"127.0.1.{'abc'.index(name) + 1}"
     key = Member(name, f"http://{host}:8008", f"postgres://{host}:5432", tags=tags or Tags())
-    status = status_of(name, name == "a", lag, ha={"slots": dict.fromkeys("abc", 0)} | own)
+    own = {"slots": dict.fromkeys("abc", 0), "strict": True} | own
+    status = status_of(name, name == "a", lag, ha=own)
     if patroni:
         del status["ha"]
     return Node(name, key.api_url, replace(key, is_ha=not patroni), status, error)
@@ -123,6 +124,21 @@ def test_the_command_that_rules_out_commits_with_one_copy(config, members, voter
     survey = Survey("demo", cluster, {name: node(name) for name in members})
     found = [(f["level"], f["command"]) for f in judge(Facts(survey, ETCD)).data["findings"]]
     assert (("warning", "ha config edit --set synchronous_mode_strict=auto") in found) == warned
+
+
+@pytest.mark.parametrize(
+    ("roster", "third", "warned"),
+    [
+        ({"c": True}, None, True),
+        ({"c": False}, None, False),
+        ({}, node("c", tags=Tags(sync_priority=0)), False),
+    ],
+)
+def test_members_count_if_they_could_vote_dead_or_alive(roster, third, warned):
+    cluster = Cluster(leader="a", sync=Sync("a", frozenset("b")), config=UNSET)
+    nodes = {member.name: member for member in (node("a"), node("b"), third) if member}
+    survey = Survey("demo", replace(cluster, roster=Roster(roster)), nodes)
+    assert ("synchronous_mode_strict=auto" in str(judge(Facts(survey, ETCD)).lines)) == warned
 
 
 @pytest.mark.parametrize(

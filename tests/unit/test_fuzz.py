@@ -17,7 +17,7 @@ import orjson
 import pytest
 import yaml
 
-from ha.cli import doctor, listing, why
+from ha.cli import archiving, doctor, listing, why
 from ha.cli.findings import Facts
 from ha.cli.survey import Node, Survey
 from ha.clock import now
@@ -25,13 +25,14 @@ from ha.config import ConfigError, bootstrap_document, files, load, problems_in
 from ha.config.explain import explain, missing_on_host
 from ha.core import promises
 from ha.core.actions import Leased, Publish, Read, Write
-from ha.core.cluster import Fork, Request, Status, Sync
+from ha.core.cluster import Archived, Fork, Request, Roster, Status, Sync
 from ha.core.decide import decide
 from ha.core.events import Done
 from ha.core.local import Memory, StandbyNames
 from ha.core.messages import FailsafeCall, Heartbeat, Report, Seal
 from ha.core.observe import observe
 from ha.core.state import Lease
+from ha.core.wal_files import WalFiles, history_of
 from ha.errors import HaError
 from ha.etcd.client import KeyValue, Listing
 from ha.etcd.keys import decode, document_of, encode
@@ -134,14 +135,19 @@ def must_read_back(key, value):
 @cache
 def sound_keys():
     details = {"tags": {"nosync": False, "sync_priority": 2, "rack": "r7"}, "pause": False}
+    files = WalFiles.of([(1, 2**24, 2**25), history_of(2)])
+    more = {"delayed": True, "starved": True, "unreachable": frozenset("c"), "unarchived": files}
     values = {
         "sync": Sync("a", frozenset("bc"), 1, 2),
-        "status": Status(9, {"b": 4}, frozenset("b"), "c"),
+        "status": Status(9, {"b": 4}, frozenset("b"), "c", archived=Archived(2, 2**25, 2**25)),
+        "roster": Roster({"a": True, "b": True, "c": False}, suspended=True),
+        "unarchived": files,
         "failover": Request("a", "b", 4102444800),
         "history": (Fork(1, 5, "no reason", "2026-01-01T00:00:00+00:00", "a"),),
         "failsafe": {name: member(name).api_url for name in "abc"},
         "config": sample("secured.yml")["bootstrap"]["dcs"] | {"peer_lease": 2, "pause": False},
-        **{f"members/{name}": member(name, details=details) for name in "abc"},
+        **{f"members/{name}": member(name, details=details) for name in "ac"},
+        "members/b": member("b", details=details, **more),
     }
     return {"leader": "a", "initialize": SYSTEM} | {k: document_of(v) for k, v in values.items()}
 
@@ -163,7 +169,7 @@ def etcd_value(rng, tmp):
 
     agent = StandIn(rng.choice("ab"), tmp)
     state, moment = agent.state, now()
-    agent.local(system_id=SYSTEM)
+    agent.local(system_id=SYSTEM, archives=True)
     agent.node(settings=node_files().resolve(cluster.config).settings)
     state.lease = Lease(1, 30, moment, moment)
     observe(state, Done(Read(), moment, cluster), moment)
@@ -184,8 +190,9 @@ def etcd_value(rng, tmp):
         assert "\0" not in conninfo.address(known.conn_url)["host"]
     nodes = {n: Node(n, m.api_url, m, error="silent") for n, m in cluster.members.items()}
     survey = Survey("demo", cluster, nodes)
-    for outcome in (listing.listing(survey), why.explain(survey), doctor.judge(Facts(survey, ()))):
-        must_be_json(outcome.data)
+    for show in (listing.listing, why.explain, archiving.archive_state):
+        must_be_json(show(survey).data)
+    must_be_json(doctor.judge(Facts(survey, ())).data)
     return not cluster.damaged
 
 
@@ -277,6 +284,7 @@ def saved_memory(rng, tmp):
     agent = StandIn("b", tmp / "data")
     takeover = {"wall_time": 1e9, "previous": "a", "cause": "it left", "phases": {"seal": 0.5}}
     saved = {"format": 1, "epoch": 7, "members": {"a": member("a").api_url}, "takeover": takeover}
+    saved["roster"] = sound_keys()["roster"]
     path = state_dir(agent.config.postgres) / "memory.json"
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(spoiled_json(rng, saved))
@@ -328,9 +336,11 @@ CONTROLDATA = """\
 Database system identifier:           7301234567890123456
 Database cluster state:               shut down
 Latest checkpoint location:           0/3000028
+Latest checkpoint's REDO location:    0/3000028
 Latest checkpoint's TimeLineID:       2
 Minimum recovery ending location:     0/0
 Min recovery ending loc's timeline:   0
+Backup start location:                0/0
 wal_log_hints setting:                off
 max_connections setting:              100
 max_worker_processes setting:         8
@@ -406,7 +416,7 @@ def run_history(rng, tmp):
 
 
 TRIALS = {
-    etcd_value: 400,
+    etcd_value: 500,
     peer_message: 600,
     node_file: 150,
     config_edit: 200,

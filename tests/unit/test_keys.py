@@ -6,13 +6,16 @@ import pytest
 from patroni import dcs
 
 from ha.config import tags_from
-from ha.core.cluster import Cluster, Fork, Member, Request, Status, Sync
+from ha.core.cluster import Archived, Cluster, Fork, Member, Request, Roster, Status, Sync
+from ha.core.wal_files import WalFiles, history_of
 from ha.etcd.client import KeyValue, Listing
 from ha.etcd.keys import decode, encode
 
 PREFIX = "/service/demo/"
 BARE = Member("Pg1", "http://127.0.0.1:8008/patroni", "postgres://127.0.0.1:5432/postgres")
 TAGS = {"nofailover": True, "sync_priority": 3, "zone": "süd"}
+FILES = WalFiles.of([(1, 2**24, 2**63), history_of(2), (2**32 - 1, 2**63, 2**64 - 2**24)])
+URLS = {"api_url": BARE.api_url, "conn_url": BARE.conn_url}
 FULL = replace(
     BARE,
     state="running",
@@ -34,6 +37,10 @@ FULL = replace(
     position=2**63,
     received=9,
     replayed=8,
+    delayed=True,
+    starved=True,
+    unreachable=frozenset({"a", "b,é"}),
+    unarchived=FILES,
 )
 VALUES = [
     ("leader", "leader", "pg-é"),
@@ -44,6 +51,11 @@ VALUES = [
     ("sync", "sync", Sync("a", frozenset("bc"), 1, 0.1 * 3)),
     ("status", "status", Status()),
     ("status", "status", Status(9, {"b": 0}, frozenset("ab"), "a")),
+    ("status", "status", Status(9, archived=Archived(1, 0, 0))),
+    ("status", "status", Status(9, archived=Archived(3, 2**24 + 8, 2**63, True, 2**24))),
+    ("roster", "roster", Roster()),
+    ("roster", "roster", Roster({"a": True, "b, é": False}, suspended=True)),
+    ("unarchived", "unarchived", FILES),
     ("failover", "request", Request(candidate="b")),
     ("failover", "request", Request("a", None, 1900000000.25)),
     ("history", "history", (Fork(1, 0, ""), Fork(2, 5, "x", None, "a"), Fork(3, 9, "y", "t", "b"))),
@@ -84,7 +96,9 @@ def test_patroni_reads_what_is_written():
     sync = dcs.SyncState.from_node(1, text(Sync("a", frozenset("cb"), 1, 2)))
     assert (sync.leader, sync.voters, sync.quorum) == ("a", ["b", "c"], 1)
     assert dcs.SyncState.from_node(1, text(Sync(""))).is_empty
-    status = dcs.Status.from_node(text(Status(9, {"b": 4}, frozenset("b"), "a")))
+    status = dcs.Status.from_node(
+        text(Status(9, {"b": 4}, frozenset("b"), "a", False, Archived(1, 0, 8)))
+    )
     assert status == (9, {"b": 4}, ["b"])
     request = dcs.Failover.from_node(1, text(Request("a", "b", 1900000000)))
     assert (request.leader, request.candidate) == ("a", "b")
@@ -95,8 +109,7 @@ def test_patroni_reads_what_is_written():
 
 
 def test_a_patroni_member_and_its_old_words():
-    urls = {"api_url": BARE.api_url, "conn_url": BARE.conn_url}
-    member = {**urls, "role": "master", "state": "running", "version": "3.3.0", "unknown": 1}
+    member = {**URLS, "role": "master", "state": "running", "version": "3.3.0", "unknown": 1}
     cluster = read({"members/Pg1": member, "optime/leader": b"77", "members/Pg1/x": b"?"})
     assert cluster.members == {"Pg1": replace(BARE, role="primary", state="running")}
     assert (cluster.status, cluster.damaged) == (Status(77), ())
@@ -147,8 +160,22 @@ def test_sync_edge_cases(value, expected):
         ("failover", {"member": "a", "scheduled_at": "2030-01-01T00:00"}),
         ("failsafe", {"a": 1}),
         ("members/a", {"api_url": BARE.api_url, "conn_url": "postgres://u:secret@[/"}),
+        ("roster", {}),
+        ("roster", {"members": ["a"]}),
+        ("roster", {"members": {"a": {}}}),
+        ("roster", {"members": {"": {"could_vote": True}}}),
+        ("roster", {"members": {}, "strict_suspended": "false"}),
+        ("unarchived", {}),
+        ("unarchived", [[1, 2]]),
+        ("unarchived", [[0, 1, 2]]),
+        ("unarchived", [[1, -1, 2]]),
+        ("status", {"optime": 1, "archived": {"timeline": 1}}),
+        ("members/a", URLS | {"unarchived": [[1, 1, "2"]]}),
+        ("members/a", URLS | {"unreachable": [1]}),
+        ("members/a", URLS | {"starved": 1}),
+        ("members/a", URLS | {"delayed": "no"}),
     ],
-    ids=range(8),
+    ids=range(22),
 )
 def test_a_damaged_value_is_absent_but_keeps_its_revision(key, value):
     cluster = read({key: value})

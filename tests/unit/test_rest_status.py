@@ -17,7 +17,7 @@ from ha.core.state import Blocker, Ending
 from ha.etcd.keys import encode
 from ha.rest import health
 from ha.rest.cluster import cluster_body
-from ha.rest.guarantee import guarantee
+from ha.rest.guarantee import Service, Strictness, guarantee
 from tests.support.rest import POSITION, SETTINGS, STARTED, StandIn, member
 
 PRIMARY = {"/", "/primary", "/master", "/read-write"}
@@ -223,5 +223,5 @@ LEASED = Sync("a", frozenset("bc"), 1, 2)
     ],
 )
 def test_the_guarantee_names_its_weakest_point(sync, settings, name, fenced, level, words):
-    promised = guarantee(sync, settings, name, fenced)
+    promised = guarantee(sync, settings, name, fenced, Service(Strictness.OFF))
     assert promised.level == level and words in promised.sentence
