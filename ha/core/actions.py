@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from ha.core.cluster import Member
+from ha.core.cluster import Archived, Member
 from ha.core.local import Memory, StandbyNames, Upstream
 from ha.core.messages import FailsafeCall, Heartbeat, Seal
+from ha.core.wal_files import Range, WalFiles
 
 SERVER = "server"
 
@@ -159,6 +160,59 @@ class CallFailsafe(Call):
         return f"failsafe {self.name}"
 
 
+@dataclass(frozen=True, slots=True)
+class Identify(Call):
+    """Gives the `Report` of whoever answers under this node's own name and address."""
+
+    LANE = "identify"
+
+
+@dataclass(frozen=True, slots=True)
+class Reach(Action):
+    """Gives whether a member's PostgreSQL answers a knock. It does not log in."""
+
+    name: str
+    conn_url: str
+    timeout: float
+
+    @property
+    def lane(self) -> str:
+        return f"reach {self.name}"
+
+
+# The archive
+
+
+@dataclass(frozen=True, slots=True)
+class KeepWal(Action):
+    """Sets the listed files aside, and keeps the last `behind` bytes of WAL. Gives `Kept`."""
+
+    LANE = "keep wal"
+    MAX_BACKOFF = 10.0
+    archived: Archived | None
+    listed: WalFiles
+    behind: int
+
+
+@dataclass(frozen=True, slots=True)
+class ArchiveWal(Action):
+    """Gives those of the files that it has archived, or found in the archive."""
+
+    LANE = "archive"
+    MAX_BACKOFF = 5.0
+    files: WalFiles
+
+
+@dataclass(frozen=True, slots=True)
+class AskArchive(Action):
+    """Gives whether the archive has this timeline. Fails unless it can also give the `witness`."""
+
+    LANE = "timelines"
+    timeline: int
+    for_promotion: bool
+    witness: Range | None
+
+
 # PostgreSQL
 
 
@@ -226,6 +280,7 @@ class Clone(Change):
 
     MAX_BACKOFF = 30.0
     source: Member | None  # None: from a backup
+    system_id: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -238,6 +293,8 @@ class StartStandby(Change):
     """Starts in recovery, with the upstream that the files name unless `detached`."""
 
     detached: bool
+    gated: bool = False
+    undelay: bool = False  # gives up a replay delay, which only a node about to be promoted does
 
 
 @dataclass(frozen=True, slots=True)
@@ -246,6 +303,7 @@ class StartPrimary(Change):
 
     deadline: float | None
     names: StandbyNames | None
+    gated: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -273,13 +331,18 @@ class Follow(Change):
     source: Member
     upstream: Upstream
     proven: bool = False
+    undelay: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Detach(Change):
-    """Cuts a standby from every source of WAL, durably, and frees its replay."""
+    """Cuts a standby from every source of WAL, durably, and frees its replay.
+
+    The replay of a delayed standby is left as it is, paused or not, unless `undelay`.
+    """
 
     MAX_BACKOFF = 0.1
+    undelay: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -290,6 +353,14 @@ class PrePromote(Change):
 @dataclass(frozen=True, slots=True)
 class Promote(Change):
     names: StandbyNames | None
+    timeline: int = 0  # the lowest that it may take
+    gated: bool = False
+    archived: Archived | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Admit(Change):
+    """Lets clients into a gated server."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -306,7 +377,11 @@ class Reload(Change):
 
 @dataclass(frozen=True, slots=True)
 class Stop(Change):
-    """A fast shutdown that turns immediate after `grace`. `planned` checkpoints beforehand."""
+    """A fast shutdown that turns immediate after `grace`. `planned` checkpoints beforehand.
+
+    It waits for the archiver only if `last`: no node is about to take over its work.
+    """
 
     grace: float
     planned: bool = False
+    last: bool = False

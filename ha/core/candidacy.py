@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ha.core import promises, voters
 from ha.core.actions import SERVER, Write
-from ha.core.cluster import FAILOVER, INITIALIZE, SYNC, Request, Sync
+from ha.core.cluster import FAILOVER, INITIALIZE, ROSTER, SYNC, Request, Sync
 from ha.core.key import key_changes, lost_wal
 from ha.core.local import NO_WAIT, Role, Takeover
 from ha.core.messages import Seal
@@ -18,18 +18,23 @@ from ha.core.polls import (
     vote_of,
 )
 from ha.core.ranking import blocked, is_ahead, my_turn
+from ha.core.roster import is_lone_survivor
 from ha.core.standbys import names_for
-from ha.core.state import Claim, Election
+from ha.core.state import Claim, Election, State
 from ha.core.turn import Turn
+
+
+def _overruled(state: State) -> bool:
+    request = state.view.request
+    return requested(state) and request is not None and request.leader is None
 
 
 def stand(turn: Turn, election: Election) -> None:
     """Picks the rules that this node stands under."""
     state = turn.state
-    sync, request = state.sync, state.view.request
-    overruled = requested(state) and request is not None and request.leader is None
+    sync = state.sync
     # An operator's failover skips the checks, but a lossless election gets its chance first.
-    if overruled and state.view.leader is None:
+    if _overruled(state) and state.view.leader is None:
         lossless = sync is not None and state.name in sync.voters
         if not lossless or turn.reached(election.began + state.settings.patience):
             if my_turn(turn, election, rivals_in(election), may_lose=True):
@@ -139,7 +144,7 @@ def _stand_as_voter(turn: Turn, election: Election, sync: Sync) -> None:
     elif my_turn(turn, election, sealed):
         others = sync.voters - {state.name}
         level = all(name in sealed and sealed[name].position == mine for name in others)
-        names = names_for(state.settings, others if level else frozenset())
+        names = names_for(state, others if level else frozenset())
         acquire(turn, election, voters.listing(state.name, names))
 
 
@@ -175,11 +180,18 @@ def acquire(turn: Turn, election: Election, sync: Sync | None = None) -> None:
     if settings.synchronous:
         sync = sync or Sync(state.name)
         others = view.sync.voters - {state.name} if view.sync else frozenset()
-        first_names = names_for(settings, others)
+        first_names = names_for(state, others)
     changes = key_changes(state, lease.id, sync, state.local.position)
     if view.request:
         changes[FAILOVER] = Request()
-    if not turn.do(Write(election.basis, changes, reason=f"taking the lead: {election.cause}")):
+    reason = f"taking the lead: {election.cause}"
+    if _overruled(state) and state.strict and not settings.sync_strict:
+        if not everyone_asked(state, election):
+            return
+        if is_lone_survivor(state, election):
+            changes[ROSTER], first_names = replace(state.roster, suspended=True), NO_WAIT
+            reason += "; as a lone survivor it takes writes with one copy until a voter returns"
+    if not turn.do(Write(election.basis, changes, reason=reason)):
         return
     previous = view.leader or view.status.released_by or (view.sync and view.sync.leader) or None
     phases = {"detect": election.silent_for, "seal": turn.now - election.began}
@@ -193,4 +205,5 @@ def acquire(turn: Turn, election: Election, sync: Sync | None = None) -> None:
         sent=state.claim.sent if state.claim else turn.now,
         requested=requested(state),
         after_illness=view.status.fell_ill and view.status.released_by != state.name,
+        resumes=view.sync is None or view.sync.leader == state.name,
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ha.core.settings import Tags
+from ha.core.wal_files import NO_FILES, WalFiles
 
 LEADER = "leader"
 SYNC = "sync"
@@ -14,7 +15,11 @@ STATUS = "status"
 HISTORY = "history"
 FAILOVER = "failover"
 FAILSAFE = "failsafe"
+ROSTER = "roster"
+UNARCHIVED = "unarchived"
 MEMBERS = "members/"
+
+STRICT_FROM = 3  # members that could vote, under `synchronous_mode_strict: auto`
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +39,10 @@ class Member:
     position: int | None = None
     received: int | None = None
     replayed: int | None = None
+    delayed: bool = False  # by `recovery_min_apply_delay`
+    starved: bool = False  # a strict primary that has lost its voters
+    unreachable: frozenset[str] = frozenset()  # from this voter, while the leader is starved
+    unarchived: WalFiles = NO_FILES  # those of `/unarchived` that it holds
 
     @property
     def running(self) -> bool:
@@ -60,12 +69,34 @@ class Sync:
 
 
 @dataclass(frozen=True, slots=True)
+class Roster:
+    members: Mapping[str, bool] = field(default_factory=dict)  # and whether each could vote
+    suspended: bool = False  # by `ha failover` onto a lone survivor, until a voter returns
+
+    @property
+    def makes_strict(self) -> bool:
+        return not self.suspended and sum(self.members.values()) >= STRICT_FROM
+
+
+@dataclass(frozen=True, slots=True)
+class Archived:
+    """How far the leader's archiver has come."""
+
+    timeline: int
+    begin: int  # of that timeline
+    position: int  # the start of the first segment that is not archived
+    history_pending: bool = False  # the timeline's history file is not archived either
+    since: int = 0  # no leader kept account of the WAL before this
+
+
+@dataclass(frozen=True, slots=True)
 class Status:
     position: int = 0
     slots: Mapping[str, int] = field(default_factory=dict)
     retain_slots: frozenset[str] = frozenset()
     released_by: str | None = None  # set by a handover, removed by the next leader
     fell_ill: bool = False  # that handover was for a PostgreSQL that crashed or hung
+    archived: Archived | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +133,8 @@ class Cluster:
     failsafe: Mapping[str, str] | None = None
     history: tuple[Fork, ...] = ()
     config: Mapping[str, Any] | None = None
+    roster: Roster | None = None
+    unarchived: WalFiles = NO_FILES
     damaged: tuple[str, ...] = ()  # one sentence for each value that could not be read
 
     def revision_of(self, key: str) -> int:

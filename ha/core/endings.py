@@ -1,6 +1,6 @@
 """Why a tenure ends, and how."""
 
-from ha.core import failsafe, illness, permit
+from ha.core import failsafe, illness, permit, starvation
 from ha.core.actions import (
     SERVER,
     Note,
@@ -43,10 +43,14 @@ def chosen_ending(turn: Turn, tenure: Tenure) -> Ending | None:
             return Ending("the cluster is paused and this node is not a primary", hand_over=True)
         return _switchover(turn, tenure)
     if state.stopping:
-        return Ending("the agent is stopping", stop_grace(settings), planned=True, hand_over=True)
+        last = not successors(state, tenure, turn.now)
+        grace = stop_grace(settings)
+        return Ending("the agent is stopping", grace, planned=True, hand_over=True, last=last)
     if cause := failsafe.outlast_etcd(turn, tenure):
         return Ending(cause, DEMOTION_GRACE)
-    return illness.ending(turn, tenure) or _switchover(turn, tenure)
+    return (
+        illness.ending(turn, tenure) or starvation.ending(turn, tenure) or _switchover(turn, tenure)
+    )
 
 
 def _switchover(turn: Turn, tenure: Tenure) -> Ending | None:
@@ -100,7 +104,9 @@ def step_down(turn: Turn, tenure: Tenure, ending: Ending) -> None:
         if guard and guard.deadline is not None:  # what SIGKILL has not ended yet cannot commit
             tenure.fenced = turn.reached(guard.deadline + permit.FENCE_MARGIN)
     if state.local.pid is not None and not left_running:
-        turn.insist(Stop(ending.grace, ending.planned, reason=f"demoting: {ending.reason}"))
+        turn.insist(
+            Stop(ending.grace, ending.planned, ending.last, reason=f"demoting: {ending.reason}")
+        )
     elif not turn.idle(SERVER):
         if not isinstance(state.running[SERVER], Stop):
             turn.cancel(SERVER)

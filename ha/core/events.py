@@ -8,6 +8,7 @@ from typing import Any
 from ha.core.actions import Action
 from ha.core.local import Local
 from ha.core.settings import Settings, Tags
+from ha.core.wal_files import WalFiles
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,7 @@ class Node:
     name: str
     api_url: str
     conn_url: str
+    instance: str = field(default="", kw_only=True)  # drawn anew by each agent process
     settings: Settings = field(default_factory=Settings)
     tags: Tags = field(default_factory=Tags)
     config: Mapping[str, Any] = field(default_factory=dict)  # written if `/config` is missing
@@ -27,6 +29,8 @@ class Node:
     may_rewind: bool = True
     may_replace_diverged: bool = False
     has_pre_promote: bool = False
+    has_archive: bool = False  # a `restore_command`
+    delayed: bool = False
     watchdog_failed: bool = False
     use_slots: bool = True
     permanent_slots: frozenset[str] = frozenset()
@@ -46,6 +50,14 @@ class Guarded:
 class Granted:
     lease: int
     ttl: float
+
+
+@dataclass(frozen=True, slots=True)
+class Kept:
+    """The unarchived WAL that a node holds."""
+
+    held: WalFiles
+    unlisted: WalFiles  # its own, from before any leader kept account
 
 
 class Damage(Enum):

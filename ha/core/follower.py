@@ -2,6 +2,7 @@
 
 from ha.core.actions import (
     SERVER,
+    Admit,
     Change,
     Clone,
     Detach,
@@ -14,6 +15,7 @@ from ha.core.actions import (
     Stop,
     Write,
 )
+from ha.core.admission import waits_gated
 from ha.core.cluster import INITIALIZE, LEADER, Member
 from ha.core.events import Damage
 from ha.core.local import Data, Role, Upstream
@@ -111,7 +113,7 @@ def _stop_unless_adopting(turn: Turn) -> None:
 def _may_replace_data(turn: Turn) -> bool:
     """An election may count on a listed voter's WAL. Strict mode may never unlist it."""
     state = turn.state
-    if state.sealed or (state.is_voter and not state.settings.sync_strict):
+    if state.sealed or (state.is_voter and not state.strict):
         turn.wait("waiting for the leader to unlist this voter before its data is replaced")
         return False
     return True
@@ -128,7 +130,8 @@ def _fill(turn: Turn, leader: Member | None) -> None:
         turn.do(MoveAside(reason="moving the data directory aside: it was left half written"))
     elif leader is None or not leader.serves:
         if data is Data.EMPTY and state.view.system_id and state.node.clones_without_leader:
-            turn.do(Clone(None, reason="restoring a backup: there is no running leader to clone"))
+            reason = "restoring a backup: there is no running leader to clone"
+            turn.do(Clone(None, state.view.system_id, reason=reason))
         elif data is Data.EMPTY and leader is None:
             _bootstrap(turn)
         else:
@@ -141,7 +144,8 @@ def _fill(turn: Turn, leader: Member | None) -> None:
         donors = (m for m in state.view.members.values() if m.tags.clonefrom and m.running)
         failed_before = (SERVER, Clone) in state.backoff
         source = leader if failed_before else next(donors, leader)
-        turn.do(Clone(source, reason=f"cloning {source.name}: this node has no usable data"))
+        reason = f"cloning {source.name}: this node has no usable data"
+        turn.do(Clone(source, state.view.system_id or "", reason=reason))
 
 
 def _bootstrap(turn: Turn) -> None:
@@ -207,7 +211,9 @@ def _start(turn: Turn, leader: Member | None) -> None:
         if election and not turn.reached(election.began + _stays_down(state)):
             return
     reason = "starting PostgreSQL in recovery: there is no leader to rejoin"
-    launch(turn, StartStandby(detached=state.sealed is not None, reason=reason))
+    launch(
+        turn, StartStandby(state.sealed is not None, waits_gated(state, turn.now), reason=reason)
+    )
 
 
 def _stays_down(state: State) -> float:
@@ -226,11 +232,13 @@ def _steer(turn: Turn, leader: Member | None) -> None:
         turn.look_eagerly(max(state.launched_at, state.followed_at))
     if restart_if_asked(turn):
         return
+    if local.gated and local.answering and not waits_gated(state, turn.now):
+        turn.do(Admit(reason="admitting clients: this node is a standby now"))
     if election and election.source:
         upstream = Upstream(address_of(election.source.conn_url))
         if local.upstream != upstream:
             reason = f"catching up from {election.source.name}, which is ahead"
-            turn.do(Follow(election.source, upstream, reason=reason))
+            turn.do(Follow(election.source, upstream, undelay=True, reason=reason))
     elif state.sealed or (election and election.standing):
         _detach(turn)
     elif leader is not None:
@@ -240,9 +248,11 @@ def _steer(turn: Turn, leader: Member | None) -> None:
 def _detach(turn: Turn) -> None:
     state = turn.state
     local = state.local
-    if local.upstream or (local.answering and (local.replay_held or not local.detached)):
+    undelay = state.delayed and state.election is not None and state.election.standing
+    held = (local.replay_held or local.replay_delayed) and (undelay or not state.delayed)
+    if local.upstream or (local.answering and (held or not local.detached)):
         reason = "detaching from the old leader, so that this node's position is final"
-        turn.insist(Detach(reason=reason if local.upstream else ""))
+        turn.insist(Detach(undelay, reason=reason if local.upstream else ""))
     elif isinstance(state.running.get(SERVER), Follow):
         turn.cancel(SERVER)
     if state.sealed and not local.drained:
@@ -277,6 +287,8 @@ def _stream(turn: Turn, leader: Member) -> None:
         waited = turn.reached(max(state.launched_at, state.started) + RECHECK_AFTER)
         if local.upstream != upstream and may_stop and waited:
             turn.do(Stop(0, reason=f"stopping PostgreSQL to start it under {source.name}"))
+        elif local.upstream == upstream and waited:
+            _compare_again(turn, source, upstream)
     elif local.upstream != upstream:
         turn.do(
             Follow(
@@ -288,9 +300,14 @@ def _stream(turn: Turn, leader: Member) -> None:
         )
     elif not local.streaming:
         turn.look_eagerly(state.followed_at)
-        if upstream.address and turn.reached(state.followed_at + RECHECK_AFTER):
-            turn.do(Follow(source, upstream))
+        _compare_again(turn, source, upstream)
     elif not local.memory.vouched and source is leader:
         turn.look_eagerly(state.followed_at)
         if state.catch_up_to is None:
             turn.do(Follow(source, upstream))
+
+
+def _compare_again(turn: Turn, source: Member, upstream: Upstream) -> None:
+    """The standby may have forked from its source, or need WAL that the source has recycled."""
+    if upstream.address and turn.reached(turn.state.followed_at + RECHECK_AFTER):
+        turn.do(Follow(source, upstream))

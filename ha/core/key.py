@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ha.core import permit
+from ha.core import archive, permit
 from ha.core.actions import (
     Leased,
     Write,
@@ -87,10 +87,11 @@ def release_key(turn: Turn) -> bool:
     position = state.local.position if state.local.was_primary else None
     position = max(position or 0, view.status.position, ended.last_position if ended else 0)
     fell_ill = bool(ended and ended.ending and ended.ending.illness)
-    changes: dict[str, object] = {
-        LEADER: None,
-        STATUS: replace(view.status, position=position, released_by=state.name, fell_ill=fell_ill),
-    }
+    status = replace(view.status, position=position, released_by=state.name, fell_ill=fell_ill)
+    archiver, archived = state.local.archiver, status.archived
+    if archiver and archived and archiver.timeline == archived.timeline:
+        status = replace(status, archived=archive.progress(archiver, archived))
+    changes: dict[str, object] = {LEADER: None, STATUS: status}
     sync = view.sync
     if ended and ended.claim and not ended.promoting and sync and sync.leader == state.name:
         sync = ended.claim.replaced or sync  # it wrote nothing, so the old voters still count

@@ -3,7 +3,17 @@
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from ha.core import failsafe, permit, slots, voters
+from ha.core import (
+    admission,
+    archive,
+    failsafe,
+    permit,
+    roster,
+    slots,
+    starvation,
+    timelines,
+    voters,
+)
 from ha.core.actions import (
     PrePromote,
     Promote,
@@ -16,6 +26,7 @@ from ha.core.cluster import (
     HISTORY,
     LEADER,
     STATUS,
+    UNARCHIVED,
     Status,
 )
 from ha.core.endings import chosen_ending, forced_ending, step_down
@@ -26,6 +37,7 @@ from ha.core.state import Ending, Tenure
 from ha.core.turn import Turn
 
 WATCHFUL_LOOK = 0.1  # while a voter is falling behind
+ARCHIVED_EVERY = 0.5  # a file that is archived after the last notice is archived twice
 
 
 def lead(turn: Turn, tenure: Tenure) -> None:
@@ -45,6 +57,9 @@ def lead(turn: Turn, tenure: Tenure) -> None:
     if state.local.role is Role.PRIMARY and state.local.ready:
         if not restart_if_asked(turn):
             voters.keep_voters(turn, tenure)
+            starvation.note_starvation(turn, tenure)
+            admission.keep_gate(turn, tenure)
+        roster.keep_roster(turn, tenure)
         _publish_history(turn)
     else:
         _become_primary(turn, tenure)
@@ -60,13 +75,15 @@ def _become_primary(turn: Turn, tenure: Tenure) -> None:
     if tenure.unconfirmed or local.role is Role.PRIMARY:
         return
     names = voters.names_to_start_with(state, tenure)
+    gated = admission.starts_gated(state, tenure)
     if local.pid is None:
         if local.position is None:
-            launch(turn, StartStandby(True, reason="starting PostgreSQL in recovery"))
+            reason = "starting PostgreSQL in recovery"
+            launch(turn, StartStandby(True, gated, undelay=True, reason=reason))
         elif state.guard and state.guard.deadline is None and turn.idle("guard"):
             until = None if permit.unguarded(state, tenure) else permit.deadline(state, tenure)
             reason = "starting PostgreSQL as the primary: it was stopped cleanly"
-            tenure.promoting |= launch(turn, StartPrimary(until, names, reason=reason))
+            tenure.promoting |= launch(turn, StartPrimary(until, names, gated, reason=reason))
     elif local.position is None:
         return
     elif lost_wal(state):
@@ -77,8 +94,10 @@ def _become_primary(turn: Turn, tenure: Tenure) -> None:
             turn.reached(turn.now + 0.001)
     elif state.node.has_pre_promote and not tenure.prepared:
         turn.do(PrePromote(reason="running pre_promote"))
-    elif permit.guard_agrees(state, tenure):
-        tenure.promoting |= turn.do(Promote(names, reason="promoting: this node holds the permit"))
+    elif permit.guard_agrees(state, tenure) and (choice := timelines.next_timeline(turn)):
+        timeline, reason = choice[0], f"promoting: this node holds the permit{choice[1]}"
+        archived = state.view.status.archived
+        tenure.promoting |= turn.do(Promote(names, timeline, gated, archived, reason=reason))
 
 
 def _publish_status(turn: Turn, tenure: Tenure) -> None:
@@ -90,11 +109,15 @@ def _publish_status(turn: Turn, tenure: Tenure) -> None:
     if state.local.role is not Role.PRIMARY or not state.local.answering:
         return
     retained = frozenset(state.slot_seen if state.node.use_slots else ())
-    due = turn.reached(tenure.status_at + state.settings.loop_wait)
-    if due or retained != view.status.retain_slots:
-        status = Status(tenure.last_position, slots.positions(state), retained)
-        expect = view.unchanged(LEADER, STATUS)
-        if status == view.status or turn.do(Publish(expect, {STATUS: status})):
+    archiver, before = state.local.archiver, view.status.archived
+    archived = archive.progress(archiver, before) if archiver else None
+    every = state.settings.loop_wait if archived == before else ARCHIVED_EVERY
+    if turn.reached(tenure.status_at + every) or retained != view.status.retain_slots:
+        status = Status(tenure.last_position, slots.positions(state), retained, archived=archived)
+        changes: dict[str, object] = {STATUS: status}
+        if archiver and (files := archive.inherited(archiver, before)):
+            changes[UNARCHIVED] = view.unarchived | files
+        if status == view.status or turn.do(Publish(view.unchanged(LEADER, *changes), changes)):
             tenure.status_at = turn.now
 
 

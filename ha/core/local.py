@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from ha.core.cluster import Fork
+from ha.core.cluster import Fork, Roster
 
 
 class Data(Enum):
@@ -54,6 +54,17 @@ class Sender:
 
 
 @dataclass(frozen=True, slots=True)
+class Archiver:
+    """A primary's archiver, as far as the primary's own timeline goes."""
+
+    timeline: int
+    forks: tuple[Fork, ...]
+    segment_bytes: int
+    position: int  # the start of the first segment that it has not archived
+    history_pending: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Takeover:
     """Why and how this node last became the leader. Phases are in seconds."""
 
@@ -71,6 +82,7 @@ class Memory:
     epoch: int = 0
     members: Mapping[str, str] = field(default_factory=dict)  # name to API URL
     takeover: Takeover | None = None
+    roster: Roster = field(default_factory=Roster)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +103,9 @@ class Local:
     timeline: int = 0
     position: int | None = None  # of a stopped server: known only for a cleanly stopped primary
     stale_files: bool = False  # the configuration changed since the files were written
+    gated: bool = False  # admits the agents and the standbys, but no client
+    archives: bool = False  # `archive_mode` is `on`, so only the primary archives
+    archiver: Archiver | None = None  # outlasts the server's stop
     slots: Mapping[str, int] = field(default_factory=dict)
     details: Mapping[str, Any] = field(default_factory=dict)  # published, never decided on
 
@@ -99,7 +114,8 @@ class Local:
     restoring: bool = False  # not streaming, with a restore_command in force
     detached: bool = False  # nothing more can arrive: no upstream, archive or WAL receiver
     drained: bool = False  # has replayed every complete record that it holds
-    replay_held: bool = False  # by a pause, a delay or a query
+    replay_held: bool = False  # by a pause or a query
+    replay_delayed: bool = False  # `recovery_min_apply_delay` is in force
     received: int | None = None
     replayed: int | None = None
 

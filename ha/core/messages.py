@@ -44,3 +44,5 @@ class Report:
     silent_for: float = 0  # since its last promise
     sealed_revision: int = 0
     sealed_position: int | None = None
+    delayed: bool = False
+    instance: str = ""

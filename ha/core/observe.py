@@ -2,19 +2,23 @@
 
 from dataclasses import replace
 
-from ha.core import failsafe, illness, permit, promises, slots, standbys
+from ha.core import failsafe, illness, permit, promises, slots, standbys, timelines
 from ha.core.actions import (
     SERVER,
     Action,
+    ArchiveWal,
     Arm,
+    AskArchive,
     CallFailsafe,
     Clone,
     Disarm,
     Follow,
+    Identify,
     MoveAside,
     Poll,
     PrePromote,
     Prove,
+    Reach,
     Rejoin,
     Revoke,
     SendHeartbeat,
@@ -23,10 +27,11 @@ from ha.core.actions import (
     Write,
 )
 from ha.core.cluster import FAILSAFE, LEADER, SYNC, Cluster
-from ha.core.events import Damage, Done, Event, Failed, Granted, Guarded, Node, Signal
+from ha.core.events import Damage, Done, Event, Failed, Granted, Guarded, Kept, Node, Signal
 from ha.core.local import Data, Local, Role
 from ha.core.messages import Report
-from ha.core.state import NEVER, Ending, FailsafePromise, Lease, State, Tenure
+from ha.core.state import NEVER, Answerer, Ending, FailsafePromise, Lease, State, Tenure
+from ha.core.wal_files import WalFiles
 
 FIRST_BACKOFF = 0.02
 
@@ -92,6 +97,8 @@ def _finished(state: State, done: Done, now: float) -> None:
             state.guard = result
         case Granted():
             _granted(state, Lease(result.lease, result.ttl, done.began, now))
+        case Kept():
+            state.backlog.held, state.backlog.unlisted = result.held, result.unlisted
         case Failed(damage=Damage()):
             if state.election is None and state.damage is not Damage.BEYOND_REPAIR:
                 state.damage = result.damage
@@ -100,6 +107,19 @@ def _finished(state: State, done: Done, now: float) -> None:
             tenure.promises[action.name] = max(tenure.promises.get(action.name, NEVER), done.began)
         case Poll() if state.election and done.began >= state.election.began:
             state.election.reports[action.name] = result if isinstance(result, Report) else None
+        case Identify() if isinstance(result, Report):
+            ours = result.is_ha and result.instance == state.node.instance
+            state.answerer = Answerer.THIS_AGENT if ours else Answerer.ANOTHER_AGENT
+        case Identify() if state.answerer is Answerer.UNKNOWN:
+            state.answerer = Answerer.NOBODY
+        case Reach() if not failed and done.began >= (state.reaching_since or now):
+            state.unreachable[action.name] = not result
+        case AskArchive() if not failed:
+            timelines.note_answer(state, action, bool(result), done.began)
+        case ArchiveWal() if isinstance(result, WalFiles):
+            if result - state.backlog.held:  # the search goes on for as long as it finds files
+                state.backlog.searched_at = NEVER
+            state.backlog.archived |= result
         case CallFailsafe():
             failsafe.note_answer(state, action, done)
         case Arm() | Disarm() if failed:

@@ -129,6 +129,8 @@ def report(state: State, now: float) -> Report:
         silent_for=now - state.promised_at,
         sealed_revision=state.sealed.revision if state.sealed else 0,
         sealed_position=sealed_position(state, now),
+        delayed=state.delayed,
+        instance=state.node.instance,
     )
 
 

@@ -38,7 +38,9 @@ def my_turn(
 
     def rank(item: tuple[str, Report]) -> tuple[object, ...]:
         name, report = item
-        return name != wanted, -report.timeline, -(report.position or 0), -report.priority, name
+        wal = -report.timeline, -(report.position or 0)
+        # A delayed standby comes last: its promotion would end the protection that it gives.
+        return name != wanted, report.delayed, wal, -report.priority, name
 
     field = {**rivals, state.name: promises.report(state, turn.now)}
     order = [name for name, report in sorted(field.items(), key=rank) if report.may_lead]

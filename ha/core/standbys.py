@@ -2,16 +2,20 @@
 
 from ha.core.cluster import Sync
 from ha.core.local import NO_WAIT, Role, StandbyNames
-from ha.core.settings import Settings, SyncMode
+from ha.core.settings import SyncMode
 from ha.core.state import State, Tenure
 from ha.core.succession import why_unfit
 from ha.core.turn import Turn
 
 
-def names_for(settings: Settings, names: frozenset[str], at_least: int = 0) -> StandbyNames:
-    count = settings.sync_node_count
-    if not settings.sync_strict:
-        count = min(count, len(names))
+def _fewest_copies(state: State) -> int:
+    """How many standbys a commit waits for even when fewer are there."""
+    return state.settings.sync_node_count if state.settings.sync_strict else int(state.strict)
+
+
+def names_for(state: State, names: frozenset[str], at_least: int = 0) -> StandbyNames:
+    settings = state.settings
+    count = max(min(settings.sync_node_count, len(names)), _fewest_copies(state))
     any_of = settings.sync_mode is SyncMode.QUORUM
     count = max(count, at_least, 0 if any_of else len(names))
     if not names:
@@ -19,7 +23,8 @@ def names_for(settings: Settings, names: frozenset[str], at_least: int = 0) -> S
     return StandbyNames(names, count, any_of)
 
 
-def _patience(state: State) -> float:
+def patience(state: State) -> float:
+    """How long a leader bears with a voter that does not confirm."""
     return state.settings.peer_lease or state.settings.retry_timeout
 
 
@@ -34,7 +39,7 @@ def track_progress(state: State, tenure: Tenure, looked_before: float) -> None:
         return
     listed = state.view.sync.voters if state.view.sync else frozenset()
     # It has not moved since the look before. A long gap between looks is not held against it.
-    fell_behind = max(looked_before, local.at - _patience(state) / 4)
+    fell_behind = max(looked_before, local.at - patience(state) / 4)
     behind_since = {}
     for name in local.senders.keys() | listed | local.names_in_force.names:
         sender = local.senders.get(name)
@@ -59,7 +64,7 @@ def streams_here(state: State, name: str) -> bool:
 
 
 def _gone(state: State, tenure: Tenure, name: str) -> bool:
-    if state.local.at >= tenure.behind_since.get(name, state.local.at) + _patience(state):
+    if state.local.at >= tenure.behind_since.get(name, state.local.at) + patience(state):
         return True
     member = state.view.members.get(name)
     return name not in state.local.senders and (member is None or not member.running)
@@ -103,9 +108,8 @@ def wanted_names(turn: Turn, tenure: Tenure, sync: Sync) -> StandbyNames:
             return name == asked_for, close, may_lead, tags.sync_priority, incumbent, name
 
         chosen = set(sorted(chosen, key=merit, reverse=True)[:count])
-    if settings.sync_strict:
-        chosen.update(sorted(sync.voters - chosen)[: max(0, count - len(chosen))])
-    return names_for(settings, frozenset(chosen))
+    chosen.update(sorted(sync.voters - chosen)[: max(0, _fewest_copies(state) - len(chosen))])
+    return names_for(state, frozenset(chosen))
 
 
 def successors(state: State, tenure: Tenure, now: float) -> set[str]:

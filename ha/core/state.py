@@ -1,13 +1,15 @@
 """Everything that one agent knows. It is lost in a restart, and safety never needs it back."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from ha.core.actions import Action
-from ha.core.cluster import Cluster, Member, Sync
+from ha.core.cluster import Cluster, Member, Roster, Sync
 from ha.core.events import Damage, Guarded, Node
 from ha.core.local import Local, StandbyNames, Takeover
 from ha.core.messages import FailsafeCall, Report
 from ha.core.settings import Settings
+from ha.core.wal_files import NO_FILES, WalFiles
 
 NEVER = float("-inf")
 DEMOTION_GRACE = 1.0  # sessions end at once; only the shutdown checkpoint may be cut short
@@ -38,6 +40,7 @@ class Ending:
     hand_over: bool = False
     stand_back: bool = False  # the others get `retry_timeout` to take over
     illness: bool = False  # its cause may lie with the clients, and follow the lead
+    last: bool = False  # nobody can take over
 
 
 @dataclass(slots=True)
@@ -60,6 +63,7 @@ class Claim:
     sent: float
     requested: bool
     after_illness: bool
+    resumes: bool  # this node was the last leader too
 
 
 @dataclass(slots=True)
@@ -98,6 +102,8 @@ class Tenure:
     behind_since: dict[str, float] = field(default_factory=dict)
     names_since: float = NEVER
     proof: tuple[StandbyNames, int] | None = None  # a position read under these names
+    starved: bool = False
+    resumed: tuple[float, int] | None = None  # when a gated server came up, and at what position
     request_since: float | None = None
     status_at: float = NEVER
 
@@ -132,6 +138,39 @@ class FailsafePromise:
     call: FailsafeCall | None = None  # None: assumed, because the agent has just started
 
 
+class Answerer(Enum):
+    """Who answers at this node's own REST address."""
+
+    UNKNOWN = auto()
+    NOBODY = auto()
+    THIS_AGENT = auto()
+    ANOTHER_AGENT = auto()
+
+
+@dataclass(slots=True)
+class Backlog:
+    """This node's part in archiving the files of `/unarchived`."""
+
+    listed: WalFiles = NO_FILES
+    grew_at: float = NEVER
+    held: WalFiles = NO_FILES
+    unlisted: WalFiles = NO_FILES
+    archived: WalFiles = NO_FILES  # by this node, and still listed
+    kept_at: float = NEVER
+    searched_at: float = NEVER
+
+
+@dataclass(slots=True)
+class Timelines:
+    """What the archive has said about its timelines."""
+
+    highest: int = 0
+    asked_at: float = NEVER
+    answered_at: float = NEVER  # it had none beyond the highest
+    sure_at: float = NEVER  # the same, and it gave the witness
+    near_since: float | None = None
+
+
 @dataclass(slots=True)
 class State:
     node: Node
@@ -160,6 +199,15 @@ class State:
     takeover: Takeover | None = None
     ended: Tenure | None = None  # the last tenure, until its key is gone
     stand_back_until: float = NEVER
+    gave_way_at: float = NEVER  # to voters that could not reach this node
+    reaching_since: float | None = None
+    reached_at: float = NEVER
+    unreachable: dict[str, bool] = field(default_factory=dict)
+
+    answerer: Answerer = Answerer.UNKNOWN
+    identified_at: float = NEVER
+    backlog: Backlog = field(default_factory=Backlog)
+    timelines: Timelines = field(default_factory=Timelines)
 
     damage: Damage | None = None
     not_behind_at: float = NEVER
@@ -198,6 +246,22 @@ class State:
         """The `/sync` value that elections follow. Its lease binds even if the mode is off now."""
         sync = self.view.sync
         return sync if self.node.settings.synchronous or (sync and sync.peer_lease) else None
+
+    @property
+    def roster(self) -> Roster:
+        """As remembered, if etcd has lost it."""
+        return self.view.roster or self.local.memory.roster
+
+    @property
+    def strict(self) -> bool:
+        """Whether commits wait for a standby even when there is none."""
+        settings = self.node.settings
+        automatic = settings.sync_strict_auto and self.roster.makes_strict
+        return settings.synchronous and (settings.sync_strict or automatic)
+
+    @property
+    def delayed(self) -> bool:
+        return self.node.delayed or self.local.replay_delayed
 
     @property
     def is_voter(self) -> bool:

@@ -20,6 +20,7 @@ from ha.core.cluster import MEMBERS, Member
 from ha.core.local import Data, Memory, Role
 from ha.core.promises import attached_to, handicap
 from ha.core.settings import Settings
+from ha.core.starvation import unreachable
 from ha.core.state import NEVER, State
 from ha.core.turn import Turn
 
@@ -121,6 +122,10 @@ def as_member(state: State) -> Member:
         position=local.position,
         received=local.received,
         replayed=local.replayed,
+        delayed=state.delayed and local.role is not Role.PRIMARY,
+        starved=state.tenure is not None and state.tenure.starved,
+        unreachable=unreachable(state),
+        unarchived=state.backlog.held,
     )
 
 
@@ -162,6 +167,7 @@ def keep_memory(turn: Turn) -> None:
         epoch=view.epoch,
         members={name: member.api_url for name, member in state.known.items()},
         takeover=state.takeover or local.memory.takeover,
+        roster=state.roster,
     )
     if memory != local.memory:
         turn.do(Remember(memory))

@@ -41,10 +41,10 @@ def names_to_start_with(state: State, tenure: Tenure) -> StandbyNames | None:
     """What commits wait for from the first one on."""
     sync = state.view.sync
     if sync and sync.voters:
-        return names_for(state.settings, sync.voters, sync.copies)
+        return names_for(state, sync.voters, sync.copies)
     if not state.settings.synchronous:
         return None
-    return tenure.claim.first_names if tenure.claim else names_for(state.settings, frozenset())
+    return tenure.claim.first_names if tenure.claim else names_for(state, frozenset())
 
 
 def caught_up(local: Local, target: StandbyNames, position: int) -> bool:

@@ -6,7 +6,7 @@ Whatever the core writes must read back equal, because it rewrites a key until i
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
@@ -23,15 +23,20 @@ from ha.core.cluster import (
     INITIALIZE,
     LEADER,
     MEMBERS,
+    ROSTER,
     STATUS,
     SYNC,
+    UNARCHIVED,
+    Archived,
     Cluster,
     Fork,
     Member,
     Request,
+    Roster,
     Status,
     Sync,
 )
+from ha.core.wal_files import NO_FILES, WalFiles
 from ha.etcd.client import Listing
 from ha.etcd.fields import (
     optional,
@@ -84,7 +89,13 @@ def document_of(value: object) -> Any:
                 retain_slots=sorted(value.retain_slots) or None,
                 released_by=value.released_by,
                 fell_ill=value.fell_ill or None,
+                archived=value.archived and asdict(value.archived),
             )
+        case Roster():
+            members = {name: {"could_vote": votes} for name, votes in value.members.items()}
+            return present(members=members, strict_suspended=value.suspended or None)
+        case WalFiles():
+            return [list(found) for found in value.ranges]
         case Request():
             at = None if value.scheduled_at is None else iso_time(value.scheduled_at)
             return present(leader=value.leader, member=value.candidate, scheduled_at=at)
@@ -119,6 +130,10 @@ def _member_document(member: Member) -> dict[str, Any]:
         replay_lsn=member.replayed,
         replication_state=member.replication_state,
         timeline=member.timeline or None,
+        delayed=member.delayed or None,
+        starved=member.starved or None,
+        unreachable=sorted(member.unreachable) or None,
+        unarchived=document_of(member.unarchived) or None,
     ) | _details(member.details)
 
 
@@ -164,6 +179,8 @@ def decode(listing: Listing, prefix: str) -> Cluster:
         failsafe=found.get(FAILSAFE),
         history=found.get(HISTORY, ()),
         config=found.get(CONFIG),
+        roster=found.get(ROSTER),
+        unarchived=found.get(UNARCHIVED, NO_FILES),
         damaged=tuple(f"{prefix}{key} is damaged: {cause}" for key, cause in damaged.items()),
     )
 
@@ -245,6 +262,47 @@ def _member(name: str, document: object) -> Member:
         position=optional_whole(fields, "xlog_location"),
         received=optional_whole(fields, "receive_lsn"),
         replayed=optional_whole(fields, "replay_lsn"),
+        delayed=bool(optional(fields, "delayed", bool)),
+        starved=bool(optional(fields, "starved", bool)),
+        unreachable=frozenset(
+            _name(other, "a member") for other in optional(fields, "unreachable", list) or ()
+        ),
+        unarchived=_wal_files(fields.get("unarchived", [])),
+    )
+
+
+def read_roster(document: object) -> Roster:
+    fields = _object(document)
+    members = {
+        _name(name, "a member"): typed(_object(entry).get("could_vote"), bool, "could_vote")
+        for name, entry in typed(fields.get("members"), dict, "members").items()
+    }
+    return Roster(members, bool(optional(fields, "strict_suspended", bool)))
+
+
+def _wal_files(document: object) -> WalFiles:
+    rows = [typed(row, list, "a range") for row in typed(document, list, "the WAL files")]
+    if any(len(row) != 3 for row in rows):
+        raise ValueError("a range of WAL files is not a timeline and two positions")
+    return WalFiles.of(
+        (_timeline(timeline), whole(begin, "a position"), whole(end, "a position"))
+        for timeline, begin, end in rows
+    )
+
+
+def _timeline(value: object) -> int:
+    if not 0 < (timeline := typed(value, int, "a timeline")) < 2**32:
+        raise ValueError("a timeline is out of range")
+    return timeline
+
+
+def _archived(fields: Mapping[str, Any]) -> Archived:
+    return Archived(
+        _timeline(fields.get("timeline")),
+        whole(fields.get("begin"), "begin"),
+        whole(fields.get("position"), "position"),
+        bool(optional(fields, "history_pending", bool)),
+        whole(fields.get("since"), "since"),
     )
 
 
@@ -274,6 +332,7 @@ def _status(document: object) -> Status:
         frozenset(_name(slot, "a slot") for slot in retained),
         optional(fields, "released_by", str),
         bool(optional(fields, "fell_ill", bool)),
+        _archived(archived) if (archived := optional(fields, "archived", dict)) else None,
     )
 
 
@@ -308,6 +367,8 @@ _READERS: Mapping[str, Callable[[Any], object]] = {
     STATUS: _status,
     _LEGACY_STATUS: _status,
     FAILOVER: _request,
+    ROSTER: read_roster,
+    UNARCHIVED: _wal_files,
     HISTORY: lambda lines: tuple(map(_fork, typed(lines, list, "it"))),
     FAILSAFE: lambda urls: {name: url(at, "an address") for name, at in _object(urls).items()},
 }

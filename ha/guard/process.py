@@ -37,13 +37,21 @@ def _now() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
+def _is_own(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
+
+
 def _stat(pid: int) -> tuple[Process, int, bytes] | None:
     """A living process with its parent's pid and its name."""
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:  # noqa: PTH123
             head, _, tail = file.read().rpartition(b") ")
-    except OSError:
-        return None
+    except OSError:  # `hidepid` hides this user's own processes of another group
+        return ((pid, -1), 0, b"") if pid > 0 and _is_own(pid) else None
     fields = tail.split()
     if not fields or fields[0] in (b"Z", b"X"):
         return None
@@ -75,12 +83,26 @@ def peer_of(connection: socket.socket) -> tuple[int, int]:
     return pid, uid
 
 
-def _serves(pid: int, name: bytes, data_dir: str) -> bool:
+def _serves(pid: int, parent: int, name: bytes, data_dir: str) -> bool:
     """Recognises a backend whose postmaster is dead: they all work in the data directory."""
     try:
         return name.endswith(_SERVER_NAMES) and os.readlink(f"/proc/{pid}/cwd") == data_dir  # noqa: PTH115
+    except PermissionError:  # it runs under another group
+        return _is_own(pid) and _may_serve(pid, parent, data_dir)
     except OSError:
         return False
+
+
+def _may_serve(pid: int, parent: int, data_dir: str) -> bool:
+    """A postmaster names its directory. An orphaned backend could be any server's."""
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb", buffering=0) as file:  # noqa: PTH123
+            words = file.read().split(b"\0")
+    except OSError:
+        return False
+    stat = _stat(parent)
+    orphaned = stat is None or not stat[2].endswith(_SERVER_NAMES)
+    return os.fsencode(data_dir) in words or (orphaned and words[0].startswith(b"postgres: "))
 
 
 def _find_family(known: set[Process], data_dir: str) -> set[Process]:
@@ -91,7 +113,7 @@ def _find_family(known: set[Process], data_dir: str) -> set[Process]:
         if entry.isdigit() and (stat := _stat(int(entry))):
             process, parent, name = stat
             children.setdefault(parent, []).append(process)
-            if process in known or _serves(process[0], name, data_dir):
+            if process in known or _serves(process[0], parent, name, data_dir):
                 queue.append(process)
     for pid, _ in queue:
         queue.extend(children.pop(pid, ()))
@@ -203,9 +225,9 @@ class Fence:
         stat = _stat(pid)
         if stat is None or stat[0] == self._postmaster:
             return
-        process, _, name = stat
+        process, parent, name = stat
         reused = self._postmaster is not None and self._postmaster[0] == pid
-        if not reused or _serves(pid, name, self._data_dir):
+        if not reused or _serves(pid, parent, name, self._data_dir):
             self._postmaster = process
             self._tripwire.aim(process)
 

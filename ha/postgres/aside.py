@@ -19,7 +19,7 @@ from ha.postgres.files import (
 )
 from ha.postgres.processes import require_stopped
 from ha.postgres.programs import PostgresError, reporting
-from ha.postgres.statedir import beside, mark, state_dir, unfinished, unmark
+from ha.postgres.statedir import beside, mark, state_dir, unfinished, unmark, unproven_clone
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +78,7 @@ def move_aside(pg: PostgresConfig, reason: str) -> Path:
     with reporting(f"move {pg.data_dir} aside"):
         before = unfinished(pg)
         partial = before is not None and before.step in ("bootstrap", "clone")
+        partial |= unproven_clone(pg) is not None
         name = (before and before.destination) or _next_name(pg, reason, partial)
         home = state_dir(pg) / "aside" / name
         partial = home.suffix == _PARTIAL  # also when this completes an interrupted move
@@ -88,7 +89,7 @@ def move_aside(pg: PostgresConfig, reason: str) -> Path:
             _require_room(sources, destination)
         mark(pg, "move", unlinked, name)
         for link, sources, destination in moves:
-            _move(sources, destination)
+            move_entries(sources, destination)
             if link:
                 _point(link, destination)
         unmark(pg)
@@ -117,7 +118,7 @@ def _plan(
         if inside or home.name in directory.parts or not directory.exists():
             continue
         link = links.get(directory)
-        sources = [path for path in entries(directory) if path.name != "lost+found"]
+        sources = contents_of(directory)
         if link and link.name != "pg_wal" and major:
             # Servers of other major versions may keep their files in the same tablespace.
             sources = [path for path in sources if path.name.startswith(f"PG_{major}_")]
@@ -127,8 +128,22 @@ def _plan(
         if near:
             moves.append((home / label, [], destination))  # so that `discard` finds it
         moves.append((link, sources, destination))
-    own = [path for path in entries(pg.data_dir) if path.name != "lost+found"]
+    # A mount point, such as a pg_wal on a disk of its own, cannot be moved, only emptied.
+    mounts = mount_points(pg.data_dir)
+    moves += [(None, contents_of(mount), home / "data" / mount.name) for mount in mounts]
+    own = [path for path in contents_of(pg.data_dir) if path not in mounts]
     return [*moves, (None, own, home / "data")]
+
+
+def contents_of(directory: Path) -> list[Path]:
+    return [path for path in entries(directory) if path.name != "lost+found"]
+
+
+def mount_points(data_dir: Path) -> list[Path]:
+    directories = [
+        path for path in contents_of(data_dir) if path.is_dir() and not path.is_symlink()
+    ]
+    return [path for path in directories if _crosses_mounts(path, data_dir, by_device=False)]
 
 
 def _require_room(sources: list[Path], destination: Path) -> None:
@@ -146,7 +161,7 @@ def _require_room(sources: list[Path], destination: Path) -> None:
         )
 
 
-def _crosses_mounts(source: Path, target: Path) -> bool:
+def _crosses_mounts(source: Path, target: Path, by_device: bool = True) -> bool:
     """A bind mount shares its device number, yet no rename leaves it.
 
     The kernel says so before it looks for the file.
@@ -154,11 +169,13 @@ def _crosses_mounts(source: Path, target: Path) -> bool:
     try:
         (source / _ABSENT).rename(target / _ABSENT)
     except OSError as error:
-        return error.errno == errno.EXDEV or source.stat().st_dev != target.stat().st_dev
+        other_device = by_device and source.stat().st_dev != target.stat().st_dev
+        return error.errno == errno.EXDEV or other_device
     return False
 
 
-def _move(sources: list[Path], destination: Path) -> None:
+def move_entries(sources: list[Path], destination: Path) -> None:
+    """Durably, and across disks too."""
     make_directory(destination)
     for source in sources:
         target = destination / source.name

@@ -6,8 +6,18 @@ import shutil
 from pathlib import Path
 
 from ha.config.model import Config, Method, PostgresConfig
-from ha.postgres.aside import discard, floor_bytes, is_short, nearest, parts_of, superseded
+from ha.postgres.aside import (
+    discard,
+    floor_bytes,
+    is_short,
+    mount_points,
+    move_entries,
+    nearest,
+    parts_of,
+    superseded,
+)
 from ha.postgres.conninfo import connect, program_login, write_pgpass
+from ha.postgres.control import read_control
 from ha.postgres.datadir import (
     Kind,
     abandon_filling,
@@ -18,32 +28,45 @@ from ha.postgres.datadir import (
     set_signal,
     wal_directories,
 )
-from ha.postgres.files import remove_file
+from ha.postgres.files import delete, entries, exists, remove_file
 from ha.postgres.programs import BULK_TIMEOUT_S, PostgresError, finish, program, reporting, run
-from ha.postgres.statedir import read_json, state_dir, write_json
+from ha.postgres.statedir import (
+    UnprovenClone,
+    note_clone,
+    read_json,
+    state_dir,
+    unproven_clone,
+    write_json,
+)
 
 log = logging.getLogger(__name__)
 
 _QUERY_TIMEOUT_S = 3.0
 _DISK_POLL_S = 0.2
 _NO_ROOM = "no-room.json"
+_STAGE = "pgsql_tmp.ha-clone"
 
 
 class NoRoom(PostgresError):
     """A clone did not fit, and none is tried until there is more room than it had."""
 
 
-async def clone(config: Config, conn_url: str | None) -> None:
+async def clone(config: Config, conn_url: str | None, system_id: str = "") -> None:
     """Tries each of `create_replica_methods`, and leaves a READY directory with standby.signal.
 
     Without a source, only methods with `no_leader` are tried. A method with `keep_data` is given
-    what the directory holds; for any other, that is moved aside first.
+    what the directory holds; for any other, that is moved aside first. If the last clone never
+    caught up, the search begins with the method after its own.
     """
     pg = config.postgres
     methods = [m for m in pg.clone_methods if conn_url or (m.command and m.no_leader)]
     if not methods:
         raise PostgresError("cannot clone: there is no member to copy, and no no_leader method")
     await finish(_require_more_room, pg)
+    names, last = [method.name for method in methods], await asyncio.to_thread(unproven_clone, pg)
+    if last and last.method in names:
+        first = names.index(last.method) + 1
+        methods = methods[first:] + methods[:first]
     failures = []
     for method in methods:
         contents = await asyncio.to_thread(inspect, pg)
@@ -54,7 +77,7 @@ async def clone(config: Config, conn_url: str | None) -> None:
             await finish(move_aside, pg, "replaced by a clone")
             empty = True
         try:
-            await _attempt(config, method, conn_url, empty)
+            await _attempt(config, method, conn_url, empty, system_id)
         except NoRoom:
             raise
         except PostgresError as error:
@@ -65,9 +88,14 @@ async def clone(config: Config, conn_url: str | None) -> None:
     raise PostgresError(f"cannot clone: {'; '.join(failures)}")
 
 
-async def _attempt(config: Config, method: Method, conn_url: str | None, empty: bool) -> None:
+async def _attempt(
+    config: Config, method: Method, conn_url: str | None, empty: bool, system_id: str
+) -> None:
     pg = config.postgres
-    command, env = await asyncio.to_thread(_command, config, method, conn_url)
+    # pg_basebackup wants an empty directory, and a mount point in it cannot be removed.
+    staged = not method.command and bool(await asyncio.to_thread(mount_points, pg.data_dir))
+    target = pg.data_dir / _STAGE if staged else pg.data_dir
+    command, env = await asyncio.to_thread(_command, config, method, conn_url, target)
     outside = wal_directories(method.options)
     if conn_url:
         outside += await _tablespaces(pg, conn_url, method)
@@ -75,7 +103,9 @@ async def _attempt(config: Config, method: Method, conn_url: str | None, empty: 
     places = [pg.data_dir, *outside]
     try:
         await _copy(pg, command, env, places)
-        await finish(_make_standby, pg)
+        if staged:
+            await finish(_unstage, pg)
+        await finish(_make_standby, pg, method, system_id)
     except PostgresError:
         full = await asyncio.to_thread(_full, places)
         if empty:
@@ -147,7 +177,7 @@ def _require_more_room(pg: PostgresConfig) -> None:
 
 
 def _command(
-    config: Config, method: Method, conn_url: str | None
+    config: Config, method: Method, conn_url: str | None, target: Path
 ) -> tuple[list[str], dict[str, str]]:
     pg = config.postgres
     write_pgpass(pg)
@@ -162,7 +192,7 @@ def _command(
     # The user's options may change the checkpoint, but not the options that come after them.
     fixed = ["--format=plain", "--wal-method=stream", "--no-password", "--no-sync"]
     fixed.append("--no-clean")  # so that a full disk still shows after the failure
-    places = [f"--pgdata={pg.data_dir}", f"--dbname={source}"]
+    places = [f"--pgdata={target}", f"--dbname={source}"]
     return [
         program(pg, "pg_basebackup"),
         "--checkpoint=fast",
@@ -195,7 +225,21 @@ async def _tablespaces(pg: PostgresConfig, conn_url: str, method: Method) -> lis
     return [Path(mapped.get(Path(place), place)) for place in locations if place.startswith("/")]
 
 
-def _make_standby(pg: PostgresConfig) -> None:
+def _unstage(pg: PostgresConfig) -> None:
+    stage = pg.data_dir / _STAGE
+    with reporting(f"move the copy into {pg.data_dir}"):
+        for mount in mount_points(pg.data_dir):
+            move_entries(entries(stage / mount.name), mount)
+            delete(stage / mount.name)
+        move_entries(entries(stage), pg.data_dir)
+        stage.rmdir()
+
+
+def _make_standby(pg: PostgresConfig, method: Method, system_id: str) -> None:
+    if not exists(pg.data_dir / "global/pg_control"):
+        raise PostgresError(f"the command succeeded but left no cluster in {pg.data_dir}")
+    if system_id and (found := read_control(pg).system_id) != system_id:
+        raise PostgresError(f"the copy is of system {found}, but this cluster is {system_id}")
     remove_file(pg.data_dir / "postmaster.pid")
     set_signal(pg, "standby.signal")
     # The top directory's mode decides on group access, and a copy leaves that mode as it was.
@@ -203,4 +247,5 @@ def _make_standby(pg: PostgresConfig) -> None:
     if inner.exists() and inner.stat().st_mode & 0o777 == 0o750:
         with reporting(f"allow group access to {pg.data_dir}"):
             pg.data_dir.chmod(pg.data_dir.stat().st_mode | 0o050)
+    note_clone(pg, UnprovenClone(method.name))
     finish_filling(pg)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ha.config.model import PostgresConfig
 from ha.core.settings import UNREPLICATED_COMMITS
 from ha.postgres.confsyntax import parse_line, quote, read_settings, render
-from ha.postgres.files import make_directory, read_file, write_file
+from ha.postgres.files import exists, make_directory, read_file, write_file
 from ha.postgres.programs import reporting
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,9 @@ RECOVERY_SETTING = re.compile(
 _ENDS_RECOVERY = re.compile(r"recovery_target\w*|(promote_)?trigger_file|standby_mode")
 _STANDBY_NAMES = "synchronous_standby_names"
 _HEADER = "# Written by ha, which overwrites any change made here.\n"
-_NO_RESTORE = "# For now, nothing is restored from the archive and replay is not delayed.\n"
+_NO_RESTORE = "# For now, nothing is restored from the archive"
+# No session starts without this library, unless its client unsets the parameter, as agents do.
+_GATE = "ha admits no client until a standby has all the WAL of this node"
 _lock = threading.Lock()
 
 
@@ -35,8 +37,11 @@ _lock = threading.Lock()
 class Replication:
     primary_conninfo: str = ""
     slot: str = ""
-    restore: bool = True  # False: no restore_command and no recovery_min_apply_delay
+    restore: bool = True  # False: no restore_command
     standby_names: str | None = None  # None: whatever the user configured
+    gated: bool = False
+    never_restore: tuple[str, ...] = ()  # shell patterns of file names
+    delay: bool = True  # False: no recovery_min_apply_delay
 
 
 def write_configuration(pg: PostgresConfig, replication: Replication) -> bool:
@@ -57,7 +62,7 @@ def write_configuration(pg: PostgresConfig, replication: Replication) -> bool:
 def read_replication(pg: PostgresConfig) -> Replication:
     """What the files say, includes and ALTER SYSTEM counted, whoever wrote them."""
     with _lock, reporting(f"read the configuration in {pg.config_dir}"):
-        found = read_settings(pg.config_dir / MAIN) | read_settings(pg.data_dir / AUTO)
+        found = settings_in_files(pg)
         declared_off = _NO_RESTORE in (read_file(pg.config_dir / MAIN) or "")
     withheld = declared_off or bool(_configured(pg).get("restore_command"))
     return Replication(
@@ -65,7 +70,16 @@ def read_replication(pg: PostgresConfig) -> Replication:
         slot=found.get("primary_slot_name", ""),
         restore=bool(found.get("restore_command")) or not withheld,
         standby_names=found.get(_STANDBY_NAMES),
+        gated=found.get("local_preload_libraries") == _GATE,
     )
+
+
+def settings_in_files(pg: PostgresConfig) -> dict[str, str]:
+    return read_settings(pg.config_dir / MAIN) | read_settings(pg.data_dir / AUTO)
+
+
+def has_replay_delay(pg: PostgresConfig) -> bool:
+    return bool(re.search("[1-9]", _configured(pg).get("recovery_min_apply_delay", "")))
 
 
 def restore_command(pg: PostgresConfig) -> str:
@@ -92,14 +106,21 @@ def _main_file(pg: PostgresConfig, replication: Replication) -> str:
     if replication.standby_names is not None:
         settings[_STANDBY_NAMES] = replication.standby_names
     if not replication.restore:
-        settings |= {"restore_command": "", "recovery_min_apply_delay": "0"}
+        settings["restore_command"] = ""
+    elif replication.never_restore:
+        refusal = f"case %f in {'|'.join(replication.never_restore)}) exit 1;; esac"
+        settings["restore_command"] = f"{refusal}; {settings['restore_command']}"
+    if not replication.delay:
+        settings["recovery_min_apply_delay"] = "0"
+    if replication.gated:
+        settings["local_preload_libraries"] = _GATE
     # Above the include, so that any setting of the user's wins. The default of 5 s is how long
     # a standby would stay away from a new primary after one refused attempt.
     hurried = replication.primary_conninfo and not settings["restore_command"]
     defaults = {"wal_retrieve_retry_interval": "100ms"} if hurried else {}
     return (
         _HEADER
-        + ("" if replication.restore else _NO_RESTORE)
+        + ("" if replication.restore else f"{_NO_RESTORE}.\n")
         + render(defaults)
         + f"include {quote(str(pg.custom_conf or BASE))}\n\n"
         + render(settings)
@@ -124,7 +145,7 @@ def _users_files(pg: PostgresConfig) -> list[str]:
 
 def _supply_missing(pg: PostgresConfig) -> bool:
     """The first postgresql.conf becomes the base file; after a clone, backups fill the gaps."""
-    missing = [name for name in _users_files(pg) if not (pg.config_dir / name).exists()]
+    missing = [name for name in _users_files(pg) if not exists(pg.config_dir / name)]
     for name in missing:
         sources = [pg.data_dir / f"{name}.backup", pg.data_dir / name]
         if name == BASE:

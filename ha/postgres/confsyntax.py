@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from ha.postgres.files import read_file
+from ha.postgres.files import entries, read_file
 from ha.postgres.programs import PostgresError
 
 _NAME = r"[A-Za-z_\x80-\U0010ffff][\w$.\x80-\U0010ffff]*"
@@ -51,6 +51,8 @@ def read_settings(path: Path, depth: int = 0) -> dict[str, str]:
             settings[name] = value
             continue
         target = path.parent / value
-        for included in sorted(target.glob("[!.]*.conf")) if name == "include_dir" else [target]:
+        listed = entries(target) if name == "include_dir" else []
+        files = [file for file in listed if file.match("[!.]*.conf") and not file.is_dir()]
+        for included in files if name == "include_dir" else [target]:
             settings |= read_settings(included, depth + 1)
     return settings

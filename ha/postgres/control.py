@@ -1,16 +1,21 @@
-"""Reads pg_control through pg_controldata."""
+"""Reads pg_control through pg_controldata, and the backup_label that overrules it."""
 
 import re
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ha.config.model import PostgresConfig
+from ha.postgres.files import read_file
 from ha.postgres.lsn import parse_lsn
 from ha.postgres.programs import ENGLISH, PostgresError, environment, last_lines, program, reporting
 
 _TIMEOUT_S = 30
 _SIZE = "[1-9][0-9]{3,9}"
+_LABEL = re.compile(
+    r"^START WAL LOCATION: (\S+) \(file ([0-9A-F]{8})\w+\)$.*^CHECKPOINT LOCATION: (\S+)$",
+    re.MULTILINE | re.DOTALL,
+)
 # A standby must set these at least as high as its primary did.
 _MINIMUMS = {
     "max_connections": "max_connections setting",
@@ -27,6 +32,7 @@ class Control:
     state: str
     checkpoint_lsn: int
     checkpoint_timeline: int
+    redo_lsn: int
     recovery_lsn: int  # no page on disk of a standby is newer than this
     recovery_timeline: int
     segment_bytes: int
@@ -34,6 +40,9 @@ class Control:
     checksums: bool
     logs_hints: bool  # by wal_log_hints or by checksums
     minimums: Mapping[str, int]
+    # A copy, or a rewound directory, whose pages may be newer than the WAL replayed so far.
+    inconsistent: bool
+    unstarted_copy: bool = False
 
     @property
     def timeline(self) -> int:
@@ -55,7 +64,26 @@ def read_control(pg: PostgresConfig) -> Control:
             f"pg_control in {pg.data_dir} is damaged, or of another major version than "
             f"{program(pg, 'pg_controldata')}"
         )
-    return parse_control(output)
+    return _labelled(pg, parse_control(output))
+
+
+def _labelled(pg: PostgresConfig, control: Control) -> Control:
+    """Until a copy has been started, the checkpoint in its pg_control is the source's, or void."""
+    path = pg.data_dir / "backup_label"
+    with reporting(f"read {path}"):
+        label = read_file(path)
+    if label is None:
+        return control
+    if not (found := _LABEL.search(label)):
+        raise PostgresError(f"{path} is damaged")
+    return replace(
+        control,
+        redo_lsn=parse_lsn(found[1]),
+        checkpoint_timeline=int(found[2], 16),
+        checkpoint_lsn=parse_lsn(found[3]),
+        inconsistent=True,
+        unstarted_copy=True,
+    )
 
 
 def parse_control(output: str) -> Control:
@@ -76,6 +104,7 @@ def parse_control(output: str) -> Control:
         state=text("Database cluster state"),
         checkpoint_lsn=parse_lsn(text("Latest checkpoint location")),
         checkpoint_timeline=number("Latest checkpoint's TimeLineID"),
+        redo_lsn=parse_lsn(text("Latest checkpoint's REDO location")),
         recovery_lsn=parse_lsn(text("Minimum recovery ending location")),
         recovery_timeline=number("Min recovery ending loc's timeline"),
         segment_bytes=number("Bytes per WAL segment", _SIZE),
@@ -83,6 +112,7 @@ def parse_control(output: str) -> Control:
         checksums=checksums,
         logs_hints=checksums or text("wal_log_hints setting") == "on",
         minimums={name: number(label) for name, label in _MINIMUMS.items()},
+        inconsistent=parse_lsn(text("Backup start location")) != 0,
     )
 
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ha.config.model import PostgresConfig
-from ha.postgres.aside import linked_directories, move_aside
+from ha.postgres.aside import contents_of, linked_directories, mount_points, move_aside
 from ha.postgres.control import read_control
 from ha.postgres.files import (
     delete,
     entries,
+    exists,
     make_directory,
     read_file,
     remove_file,
@@ -54,24 +55,28 @@ class Contents:
     checkpoint_lsn: int = 0
     clean_end: int | None = None  # of the WAL of a cleanly stopped primary
     standby_signal: bool = False
+    inconsistent: bool = False
     minimums: Mapping[str, int] = field(default_factory=dict)
 
 
 def inspect(pg: PostgresConfig) -> Contents:
     with reporting(f"read {pg.data_dir}"):
         names = [path.name for path in entries(pg.data_dir)]
+        if "PG_VERSION" not in names:  # mount points stay behind when the rest is moved aside
+            emptied = {path.name for path in mount_points(pg.data_dir) if not contents_of(path)}
+            names = [name for name in names if name not in emptied]
         work = unfinished(pg)
         if work and (names or any(entries(path) for path in work.outside)):
             return Contents(Kind.INCOMPLETE, f"a {work.step} of {pg.data_dir} did not finish")
         if not names:
             return Contents(Kind.EMPTY)
         version = (read_file(pg.data_dir / "PG_VERSION") or "").strip()
-        if not version.isdigit() or not (pg.data_dir / "global/pg_control").exists():
+        if not version.isdigit() or not exists(pg.data_dir / "global/pg_control"):
             found = ", ".join(names[:3])
             return Contents(Kind.FOREIGN, f"{pg.data_dir} holds files ({found}) but no cluster")
     control = read_control(pg)
     clean_end = None
-    if control.state == "shut down" and not {"standby.signal", "backup_label"} & set(names):
+    if control.state == "shut down" and "standby.signal" not in names and not control.inconsistent:
         sizes = control.segment_bytes, control.page_bytes
         clean_end = record_end(pg, control.checkpoint_timeline, control.checkpoint_lsn, *sizes)
     return Contents(
@@ -83,6 +88,7 @@ def inspect(pg: PostgresConfig) -> Contents:
         checkpoint_lsn=control.checkpoint_lsn,
         clean_end=clean_end,
         standby_signal="standby.signal" in names,
+        inconsistent=control.inconsistent,
         minimums=control.minimums,
     )
 
@@ -110,7 +116,7 @@ def read_dynamic(pg: PostgresConfig) -> dict[str, Any] | None:
 def set_signal(pg: PostgresConfig, wanted: str | None) -> None:
     """Leaves `standby.signal`, `recovery.signal` or neither, durably."""
     with reporting(f"write to {pg.data_dir}"):
-        if wanted and not (pg.data_dir / wanted).exists():
+        if wanted and not exists(pg.data_dir / wanted):
             (pg.data_dir / wanted).touch(0o600)
             sync(pg.data_dir)
         for other in {"standby.signal", "recovery.signal"} - {wanted}:
@@ -130,8 +136,10 @@ def abandon_filling(pg: PostgresConfig) -> None:
     with reporting(f"clear {pg.data_dir}"):
         work = unfinished(pg)
         for directory in (*(work.outside if work else ()), pg.data_dir):
-            for path in entries(directory):
-                delete(path)
+            mounts = mount_points(directory)
+            for path in contents_of(directory):
+                for part in contents_of(path) if path in mounts else [path]:
+                    delete(part)
         sync(pg.data_dir)
     unmark(pg)
 

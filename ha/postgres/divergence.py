@@ -1,6 +1,7 @@
 """Finds out whether this node holds WAL that the primary does not."""
 
 import asyncio
+import os
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
@@ -9,8 +10,18 @@ from psycopg import pq
 
 from ha.config.model import PostgresConfig
 from ha.postgres.conninfo import Connection, connect
-from ha.postgres.lsn import Span, format_lsn, lineage, parse_history, parse_lsn, shared_past
-from ha.postgres.programs import PostgresError, readable
+from ha.postgres.control import read_control
+from ha.postgres.files import exists, write_file
+from ha.postgres.lsn import (
+    Span,
+    format_lsn,
+    history_name,
+    lineage,
+    parse_history,
+    parse_lsn,
+    shared_past,
+)
+from ha.postgres.programs import PostgresError, finish, readable, reporting
 from ha.postgres.wal import LocalWal, WalMissing
 
 _TIMEOUT_S = 10.0
@@ -39,9 +50,33 @@ class Divergence:
     obstacle: str = ""  # why pg_rewind would not find that place
 
 
+async def local_wal(pg: PostgresConfig, conn_url: str) -> LocalWal:
+    """A restored backup comes without its timeline's history, which is then the source's."""
+    wal = await asyncio.to_thread(LocalWal, pg)
+    timeline = wal.control.timeline
+    if timeline == 1 or await asyncio.to_thread(exists, wal.directory / history_name(timeline)):
+        return wal
+    if timeline not in (span.timeline for span in (await ask_source(wal, conn_url)).past):
+        raise Diverged(f"the source's history has no timeline {timeline}", beyond_repair=True)
+    await copy_histories(pg, conn_url, timeline)
+    return await asyncio.to_thread(LocalWal, pg)
+
+
+async def copy_histories(pg: PostgresConfig, conn_url: str, last: int) -> None:
+    """Those from this node's timeline on. Recovery finds the last only if no number is missing."""
+    first = (await asyncio.to_thread(read_control, pg)).checkpoint_timeline
+    async with _replication(pg, conn_url) as connection:
+        for timeline in range(max(2, first), last + 1):
+            path = pg.data_dir / "pg_wal" / history_name(timeline)
+            with reporting(f"write {path}"):
+                if not await asyncio.to_thread(exists, path):
+                    _, history = await _ask(connection, f"TIMELINE_HISTORY {timeline}")
+                    await finish(write_file, path, history)
+
+
 async def diverged(pg: PostgresConfig, conn_url: str) -> bool:
     """Whether this stopped server cannot simply follow the primary at `conn_url`."""
-    wal = await asyncio.to_thread(LocalWal, pg)
+    wal = await local_wal(pg, conn_url)
     try:
         past = await wal.past()
     except WalMissing:
@@ -55,7 +90,7 @@ async def compare_running(
     """The source, which may be a standby, and whether this running standby cannot follow it."""
     wal = await asyncio.to_thread(LocalWal, pg)
     past = await asyncio.to_thread(wal.past_at, timeline, position)
-    source = await _ask_source(wal, conn_url)
+    source = await ask_source(wal, conn_url)
     return source, await _compare(wal, past, source.past, conn_url) is not None
 
 
@@ -68,7 +103,7 @@ async def lacks_wal(pg: PostgresConfig, conn_url: str, source: Source, position:
 
 
 async def compare(wal: LocalWal, past: list[Span], conn_url: str) -> Divergence | None:
-    source = await _ask_source(wal, conn_url)
+    source = await ask_source(wal, conn_url)
     if not source.is_primary:  # until it is promoted, its timeline is not settled
         raise PostgresError("the leader has not been promoted yet")
     return await _compare(wal, past, source.past, conn_url)
@@ -136,7 +171,7 @@ def _replication(pg: PostgresConfig, conn_url: str) -> AbstractAsyncContextManag
     return connect(pg, pg.replication, conn_url, timeout_s=_TIMEOUT_S, replication="true")
 
 
-async def _ask_source(wal: LocalWal, conn_url: str) -> Source:
+async def ask_source(wal: LocalWal, conn_url: str) -> Source:
     pg = wal.pg
     async with _replication(pg, conn_url) as connection:
         is_primary = connection.info.parameter_status("in_hot_standby") == "off"
@@ -156,7 +191,7 @@ async def _ask(connection: Connection, command: str) -> list[str]:
     result = (await connection.execute(command.encode())).pgresult
     assert result
     values = (result.get_value(0, column) or b"" for column in range(result.nfields))
-    return [value.decode(errors="replace") for value in values]
+    return [os.fsdecode(value) for value in values]
 
 
 async def _stream(link: pq.abc.PGconn, span: Span) -> bytes | None:

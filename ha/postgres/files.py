@@ -16,6 +16,15 @@ _SYNC_THREADS = 16
 _spare_lock = threading.Lock()
 
 
+def exists(path: Path) -> bool:
+    """Raises if it cannot tell, where the standard library says no."""
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
 def read_file(path: Path) -> str | None:
     """None if absent. Bytes that are not UTF-8 come back unchanged through `write_file`."""
     try:

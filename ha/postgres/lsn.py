@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from ha.core.wal_files import Range, WalFiles, history_of
+from ha.core.wal_files import format_lsn as format_lsn
 from ha.postgres.programs import PostgresError
 
 _LSN = re.compile(r"([0-9A-Fa-f]{1,8})/([0-9A-Fa-f]{1,8})")
@@ -14,12 +16,12 @@ def parse_lsn(text: str) -> int:
     return int(match[1], 16) << 32 | int(match[2], 16)
 
 
-def format_lsn(lsn: int) -> str:
-    return f"{lsn >> 32:X}/{lsn & 0xFFFFFFFF:X}"
-
-
 def segment_name(timeline: int, lsn: int, segment_bytes: int) -> str:
     return f"{timeline:08X}{lsn >> 32:08X}{(lsn & 0xFFFFFFFF) // segment_bytes:08X}"
+
+
+def segment_start(name: str, segment_bytes: int) -> int:
+    return (int(name[8:16], 16) << 32) + int(name[16:24], 16) * segment_bytes
 
 
 def history_name(timeline: int) -> str:
@@ -73,3 +75,22 @@ def shared_past(ours: list[Span], theirs: list[Span]) -> list[Span]:
             break
         shared.append(Span(our.timeline, our.begin, min(our.end, their.end)))
     return shared
+
+
+def whole_segments(past: list[Span], segment_bytes: int) -> WalFiles:
+    """The segments that a restore of this history reads, up to the last complete one."""
+    size = segment_bytes
+    return WalFiles.of((s.timeline, s.begin - s.begin % size, s.end - s.end % size) for s in past)
+
+
+def name_of(file: Range, segment_bytes: int) -> str:
+    timeline, begin, _ = file
+    return segment_name(timeline, begin, segment_bytes) if begin else history_name(timeline)
+
+
+def range_of(name: str, segment_bytes: int) -> Range:
+    timeline = int(name[:8], 16)
+    if name.endswith(".history"):
+        return history_of(timeline)
+    begin = segment_start(name, segment_bytes)
+    return timeline, begin, begin + segment_bytes

@@ -9,6 +9,7 @@ from ha.config.model import PostgresConfig
 from ha.config.tree import check_json
 from ha.core.local import Memory, Takeover
 from ha.etcd.fields import optional, seconds, typed, url, whole
+from ha.etcd.keys import document_of, read_roster
 from ha.postgres.datadir import recall, remember
 from ha.postgres.files import read_file, remove_file, write_file
 from ha.postgres.programs import PostgresError, reporting
@@ -56,6 +57,7 @@ _READERS: dict[str, Callable[[object], Any]] = {
     "epoch": lambda saved: whole(saved, "it"),
     "members": _members,
     "takeover": _takeover,
+    "roster": read_roster,
 }
 
 
@@ -63,7 +65,7 @@ def save(pg: PostgresConfig, name: str, memory: Memory) -> None:
     if memory.vouched:
         with reporting(f"write to {pg.data_dir}"):
             write_file(pg.data_dir / _VOUCHER, name)
-    saved = {"format": FORMAT, **asdict(memory)}
+    saved = {"format": FORMAT, **asdict(memory), "roster": document_of(memory.roster)}
     del saved["vouched"]
     if not remember(pg, saved):
         raise PostgresError("cannot save the list of members")

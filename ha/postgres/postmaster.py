@@ -9,7 +9,6 @@ import subprocess
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Literal
 
 import psutil
@@ -25,6 +24,7 @@ from ha.postgres.processes import (
     descendants,
     gone,
     kill,
+    locking_pid,
     send_all,
     server_processes,
 )
@@ -64,11 +64,15 @@ class Postmaster:
     @staticmethod
     def find(pg: PostgresConfig, *, private: bool = False) -> "Postmaster | None":
         """The running postmaster of this data directory, whoever started it."""
-        process = Process.read(_locking_pid(pg))
-        if process is None or not process.serves(pg):
-            return None
-        title = process.title
-        if title.startswith("postgres: ") or (PRIVATE in title) != private:
+        try:
+            candidates = [Process.read(locking_pid(pg))]
+        except PostgresError:  # a lock file that cannot be read does not say that none runs
+            candidates = list(server_processes(pg))
+        for process in candidates:
+            title = process.title if process and process.serves(pg) else "postgres: "
+            if process and not title.startswith("postgres: ") and (PRIVATE in title) == private:
+                break
+        else:
             return None
         try:
             found = Postmaster(pg, process)
@@ -188,18 +192,27 @@ class Postmaster:
 
     def kill_restore_command(self) -> None:
         """Recovery takes this as fatal, so the server stops."""
-        startup = [process for pid in self._titled("startup") if (process := Process.read(pid))]
-        send_all(descendants(startup, all_processes()), signal.SIGKILL)
+        send_all(self._commands_of("startup"), signal.SIGKILL)
 
     def pinned(self) -> bool:
-        with reporting("read the postmaster's command line"):
-            return _PINNED.encode() in Path(f"/proc/{self.pid}/cmdline").read_bytes()
+        return _PINNED in self._process.title
 
     def children(self) -> int:
         return len(self._descendants())
 
     def sends_wal(self) -> bool:
         return bool(self._titled("walsender"))
+
+    def archiver_runs(self) -> bool:
+        return bool(self._titled("archiver"))
+
+    def runs_command(self, kind: str) -> bool:
+        """Whether the "archiver" or the "startup" process is waiting for the user's command."""
+        return bool(self._commands_of(kind))
+
+    def _commands_of(self, kind: str) -> list[Process]:
+        parents = [process for pid in self._titled(kind) if (process := Process.read(pid))]
+        return descendants(parents, all_processes())
 
     def _titled(self, kind: str) -> dict[int, str]:
         return {
@@ -272,16 +285,9 @@ def stale_lock_environment(pg: PostgresConfig) -> dict[str, str]:
 
     Deleting the files would also lose its check that no backend holds the old shared memory.
     """
-    pid = _locking_pid(pg) or _socket_locking_pid(pg)
+    pid = locking_pid(pg) or _socket_locking_pid(pg)
     holder = Process.read(pid)
     return {"PG_GRANDPARENT_PID": str(pid)} if pid and not (holder and holder.serves(pg)) else {}
-
-
-def _locking_pid(pg: PostgresConfig) -> int:
-    """0 if there is none. A single-user server writes its pid negated, and is no postmaster."""
-    with reporting(f"read {pg.data_dir}"):
-        first = (read_file(pg.data_dir / "postmaster.pid") or "").partition("\n")[0]
-    return int(first) if re.fullmatch("[0-9]{1,9}", first) else 0
 
 
 def _socket_locking_pid(pg: PostgresConfig) -> int:

@@ -7,14 +7,17 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from signal import SIGKILL
 
 from ha.config.model import PostgresConfig
-from ha.postgres.programs import PostgresError, program
+from ha.postgres.files import read_file
+from ha.postgres.programs import PostgresError, program, reporting
 
 _POLL_S = 0.002
 _COMMAND_LENGTH = 15  # the kernel keeps no more of a program's name
+_HIDDEN = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +32,9 @@ class Process:
         """None for a process that has ended, reaped or not."""
         head, _, tail = _proc(pid, "stat").rpartition(") ")
         fields = tail.split()
-        if not fields or fields[0] in "ZX":
+        if not fields:  # `hidepid` hides this user's own processes of another group
+            return Process(pid, 0, "", _HIDDEN) if pid > 0 and _is_own(pid) else None
+        if fields[0] in "ZX":
             return None
         return Process(pid, int(fields[1]), head.partition("(")[2], int(fields[19]))
 
@@ -45,7 +50,7 @@ class Process:
     def handles(self, number: int) -> bool:
         """Whether the signal is caught or held back, and so would not simply end the process."""
         masks = re.findall(r"Sig(?:Cgt|Blk):\s*(\w+)", _proc(self.pid, "status"))
-        return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+        return not masks or any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
 
     def send(self, number: int) -> None:
         if self.alive:
@@ -53,14 +58,48 @@ class Process:
                 os.kill(self.pid, number)
 
     def serves(self, pg: PostgresConfig) -> bool:
-        """Every process of a server works in its data directory."""
-        own_name = Path(program(pg, "postgres")).name[:_COMMAND_LENGTH]
-        if self.command not in (own_name, "postgres", "postmaster"):
+        """Every process of a server works in its data directory. True also if it may."""
+        if self.start_ticks == _HIDDEN:
+            return self.pid == locking_pid(pg)
+        if not self._is_postgres(pg):
             return False
         try:
             return pg.data_dir.samefile(f"/proc/{self.pid}/cwd")
-        except OSError:
+        except (FileNotFoundError, NotADirectoryError, ProcessLookupError):
             return False
+        except OSError:  # it runs under another group, or the disk fails
+            return _is_own(self.pid) and self._may_serve(pg)
+
+    def _is_postgres(self, pg: PostgresConfig) -> bool:
+        own_name = Path(program(pg, "postgres")).name[:_COMMAND_LENGTH]
+        return self.command in (own_name, "postgres", "postmaster")
+
+    def _may_serve(self, pg: PostgresConfig) -> bool:
+        """Only what shows that it is another directory's speaks against it."""
+        words = _proc(self.pid, "cmdline").split("\0")
+        if words[0].startswith("postgres: "):
+            parent = Process.read(self.parent)
+            return parent is None or not parent._is_postgres(pg) or parent.serves(pg)
+        named = [Path(word) for flag, word in pairwise(words) if flag == "-D"]
+        if named and named[-1].is_absolute():
+            return named[-1].resolve() == pg.data_dir.resolve()
+        return self.pid == locking_pid(pg)
+
+
+def locking_pid(pg: PostgresConfig) -> int:
+    """0 if there is none. A single-user server writes its pid negated, and is no postmaster."""
+    with reporting(f"read {pg.data_dir}"):
+        first = (read_file(pg.data_dir / "postmaster.pid") or "").partition("\n")[0]
+    return int(first) if re.fullmatch("[0-9]{1,9}", first) else 0
+
+
+def _is_own(pid: int) -> bool:
+    """Whether the process exists and is this user's, as every server of the data directory is."""
+    try:
+        os.kill(pid, 0)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
 
 
 def _proc(pid: int, name: str) -> str:

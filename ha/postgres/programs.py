@@ -46,6 +46,12 @@ class PostgresError(HaError):
     """Something that was asked of PostgreSQL, its programs or its files did not happen."""
 
 
+class ProgramFailed(PostgresError):
+    def __init__(self, cause: str, status: int) -> None:
+        super().__init__(cause)
+        self.status = status
+
+
 @contextmanager
 def reporting(task: str) -> Iterator[None]:
     """Words an error of the operating system for the operator."""
@@ -95,6 +101,7 @@ async def run(
     env: Mapping[str, str] | None = None,
     on_line: Callable[[str], None] | None = None,
     check: bool = True,
+    cwd: Path | None = None,
 ) -> str:
     """Returns the last lines of the command's output, both streams together.
 
@@ -115,14 +122,18 @@ async def run(
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env=environment(env),
+            cwd=cwd,
             start_new_session=True,
         )
     try:
         await _supervise(child, take, timeout_s)
     except TimeoutError:
         raise PostgresError(f"{name} took over {timeout_s:g} s: {last_lines(lines)}") from None
+    if child.returncode is None:
+        raise PostgresError(f"{name} gave no exit status: {last_lines(lines)}")
     if check and child.returncode:
-        raise PostgresError(f"{name} failed with status {child.returncode}: {last_lines(lines)}")
+        status = child.returncode
+        raise ProgramFailed(f"{name} failed with status {status}: {last_lines(lines)}", status)
     return "\n".join(lines)
 
 

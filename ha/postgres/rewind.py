@@ -10,12 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from ha.config.model import PostgresConfig
+from ha.postgres import serverlogs
 from ha.postgres.conf import MAIN, restore_command
 from ha.postgres.confsyntax import render
 from ha.postgres.conninfo import connect, program_login, session_options
-from ha.postgres.control import Control
+from ha.postgres.control import Control, read_control
 from ha.postgres.datadir import Kind, finish_filling, inspect, set_signal
-from ha.postgres.divergence import Diverged, Divergence, compare
+from ha.postgres.divergence import Diverged, Divergence, compare, local_wal
 from ha.postgres.files import SPARE, delete, entries, make_directory, write_file
 from ha.postgres.forks import Fork, save_fork
 from ha.postgres.postmaster import kill_leftovers, server_command, stale_lock_environment
@@ -29,6 +30,7 @@ from ha.postgres.programs import (
     reporting,
     run,
 )
+from ha.postgres.rewind_wal import SharedWal
 from ha.postgres.statedir import mark, unmark
 from ha.postgres.wal import LocalWal, WalMissing
 
@@ -45,6 +47,11 @@ _HOPELESS = re.compile(
     r"could not locate (a valid|required) checkpoint|WAL ends before|"
     r"could not find redo location|references to invalid pages|invalid page in block|"
     r"record type is not recognized|full_page_writes\S? must be enabled"
+)
+_NOT_RESTORED = re.compile("could not restore file")
+# These say nothing about the WAL that could not be read.
+_OF_THE_SYSTEM = re.compile(
+    "Permission denied|Too many open files|Cannot allocate memory|out of memory|No space left"
 )
 # Of the files at the top of a data directory, these describe the data. The rest are the node's.
 _NOT_OURS = re.compile(
@@ -63,6 +70,10 @@ class RewindImpossible(Diverged):
         super().__init__(f"pg_rewind cannot help: {cause}", beyond_repair=True)
 
 
+class ArchiveNeeded(PostgresError):
+    """pg_rewind could not restore a segment. The archive may lack it, or be away for a while."""
+
+
 async def rewind(pg: PostgresConfig, conn_url: str) -> Fork | None:
     """Leaves a stopped server READY to follow the primary, and returns the WAL that it gave up.
 
@@ -73,7 +84,7 @@ async def rewind(pg: PostgresConfig, conn_url: str) -> Fork | None:
         raise RewindImpossible(contents.detail or f"{pg.data_dir} is empty")
     await kill_leftovers(pg)
     await asyncio.to_thread(require_stopped, pg)
-    wal = await asyncio.to_thread(LocalWal, pg)
+    wal = await local_wal(pg, conn_url)
     try:
         divergence = await compare(wal, await wal.past(), conn_url)
     except WalMissing as error:
@@ -93,11 +104,16 @@ async def _undo(wal: LocalWal, divergence: Divergence, conn_url: str, major: int
         await finish(lambda: saved.append(save_fork(wal, divergence.past, lsn)))
     if lsn is None or divergence.obstacle:
         raise RewindImpossible(divergence.obstacle)
+    if control.inconsistent:
+        # Its pages may have changes that are in none of its WAL, so no rewind would find them.
+        raise RewindImpossible("the directory was copied or rewound, and is not consistent yet")
     if _never_replayed(wal, divergence, lsn):
         # pg_rewind would find nothing to do, and the next start would replay the fork.
         await finish(_clear_slots, pg)
         await finish(wal.cut, control.timeline, lsn)
         return saved[0]
+    if await wal.reach(divergence.past, control.redo_lsn) < control.recovery_lsn:
+        raise RewindImpossible("its pages are newer than the WAL that it holds")
     if not control.logs_hints:
         raise RewindImpossible("the server ran with neither wal_log_hints nor data checksums")
     if linked := await asyncio.to_thread(_linked_data, pg):
@@ -114,7 +130,7 @@ async def _undo(wal: LocalWal, divergence: Divergence, conn_url: str, major: int
     finally:
         checkpoint.cancel()
         await asyncio.gather(checkpoint, return_exceptions=True)
-    await _pg_rewind(pg, conn_url)
+    await _pg_rewind(pg, conn_url, SharedWal(pg, control, divergence.past, lsn))
     return saved[0]
 
 
@@ -122,8 +138,7 @@ def _never_replayed(wal: LocalWal, divergence: Divergence, fork_lsn: int) -> boo
     """A standby that received WAL past the fork, but has none of it in its data files."""
     control, last = wal.control, divergence.past[-1]
     return (
-        control.state == "shut down in recovery"
-        and not wal.unstarted_copy
+        control.state in ("shut down in recovery", "in archive recovery")
         and last.timeline == control.timeline
         and last.begin < fork_lsn
         and control.checkpoint_lsn < fork_lsn
@@ -159,6 +174,10 @@ async def _recover(pg: PostgresConfig, control: Control) -> None:
         raise _judged(error) from None
     finally:
         await finish(set_signal, pg, "standby.signal")
+    # Crash recovery ends at the first bad record, whatever the pages on disk have seen.
+    if (await asyncio.to_thread(read_control, pg)).checkpoint_lsn < control.recovery_lsn:
+        await finish(mark, pg, "rewind")
+        raise RewindImpossible("crash recovery ended before the directory was consistent")
 
 
 async def _await_checkpoint(pg: PostgresConfig, conn_url: str, timeline: int) -> None:
@@ -182,7 +201,7 @@ async def _await_checkpoint(pg: PostgresConfig, conn_url: str, timeline: int) ->
                     log.info("waiting for the primary's own checkpoint, since %s", error)
 
 
-async def _pg_rewind(pg: PostgresConfig, conn_url: str) -> None:
+async def _pg_rewind(pg: PostgresConfig, conn_url: str, shared: SharedWal) -> None:
     touched = False
 
     def watch(line: str) -> None:
@@ -192,18 +211,22 @@ async def _pg_rewind(pg: PostgresConfig, conn_url: str) -> None:
     own = await asyncio.to_thread(_own_files, pg)
     try:
         await finish(mark, pg, "rewind")
+        await finish(shared.protect)
+        await finish(serverlogs.take_out, pg)
         await finish(_remove_unwritable, own)
         await _run_pg_rewind(pg, conn_url, watch)
-    except (PostgresError, asyncio.CancelledError) as error:
+    except (PostgresError, OSError, asyncio.CancelledError) as error:
         await finish(_put_back, own)
+        await finish(serverlogs.put_back, pg)
         if not touched:
+            await finish(shared.release)
             await finish(unmark, pg)
         if isinstance(error, PostgresError):
             raise (RewindImpossible(str(error)) if touched else _judged(error)) from None
         raise
     flush = asyncio.create_task(_flush_primary(pg, conn_url))
     try:
-        await finish(_complete, pg, own)
+        await finish(_complete, pg, own, shared, touched)
         await flush
     finally:
         flush.cancel()
@@ -237,7 +260,10 @@ async def _flush_primary(pg: PostgresConfig, conn_url: str) -> None:
 
 
 def _judged(error: PostgresError) -> PostgresError:
-    return RewindImpossible(str(error)) if _HOPELESS.search(str(error)) else error
+    hopeless = _HOPELESS.search(str(error)) and not _OF_THE_SYSTEM.search(str(error))
+    if hopeless and _NOT_RESTORED.search(str(error)):
+        return ArchiveNeeded(str(error))
+    return RewindImpossible(str(error)) if hopeless else error
 
 
 def _own_files(pg: PostgresConfig) -> _OwnFiles:
@@ -272,8 +298,13 @@ def _put_back(own: _OwnFiles) -> None:
             path.chmod(kept[1])
 
 
-def _complete(pg: PostgresConfig, own: _OwnFiles) -> None:
+def _complete(pg: PostgresConfig, own: _OwnFiles, shared: SharedWal, touched: bool) -> None:
     _put_back(own)
+    if touched:
+        serverlogs.drop_copied(pg)
+        shared.put_back()
+    shared.release()
+    serverlogs.put_back(pg)
     _clear_slots(pg)
     set_signal(pg, "standby.signal")
     finish_filling(pg)

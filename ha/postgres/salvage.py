@@ -120,7 +120,7 @@ async def read_fork(pg: PostgresConfig, fork: Fork) -> Transactions:
     first, *rest = fork.spans
     earlier = first.begin - min(first.begin % fork.segment_bytes, _LOOK_BACK_BYTES)
     for span in (replace(first, begin=earlier), *rest):
-        command = waldump(pg, fork.path, span)
+        command = waldump(pg, fork.path, span, fork.segment_bytes)
         await run(command, timeout_s=BULK_TIMEOUT_S, env=ENGLISH, on_line=transactions.take)
     return transactions
 

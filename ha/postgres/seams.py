@@ -7,7 +7,6 @@ complete one. A promotion panics on it, and a restart forgets WAL that the stand
 
 import logging
 import os
-import re
 import struct
 from itertools import combinations, pairwise
 from pathlib import Path
@@ -16,18 +15,17 @@ from ha.config.model import PostgresConfig
 from ha.postgres.files import entries
 from ha.postgres.lsn import Switch, segment_name
 from ha.postgres.programs import reporting
-from ha.postgres.segments import SEGMENT
+from ha.postgres.segments import HISTORY, SEGMENT
 from ha.postgres.wal import read_history
 
 log = logging.getLogger(__name__)
 
-_HISTORY = re.compile(r"[0-9A-F]{8}\.history")
 _PAGE_ADDRESS = struct.Struct("=8xQ")
 _PAGE_BYTES = struct.Struct("=36xI")  # in a segment's first page
 
 
 def _newest_history(pg: PostgresConfig, names: set[str]) -> tuple[int, list[Switch]]:
-    newest = max((int(name[:8], 16) for name in names if _HISTORY.fullmatch(name)), default=0)
+    newest = max((int(name[:8], 16) for name in names if HISTORY.fullmatch(name)), default=0)
     return newest, read_history(pg, newest)
 
 

@@ -1,14 +1,20 @@
 """Quick looks into pg_wal, for what neither SQL nor pg_control tells."""
 
+import os
 import re
+import struct
 import sys
+from pathlib import Path
 
 from ha.config.model import PostgresConfig
+from ha.postgres.control import Control
 from ha.postgres.files import entries
-from ha.postgres.lsn import segment_name
+from ha.postgres.lsn import segment_name, segment_start
 from ha.postgres.programs import reporting
 
 SEGMENT = re.compile("[0-9A-F]{24}")
+HISTORY = re.compile(r"[0-9A-F]{8}\.history")
+_SEGMENT_HEADER = struct.Struct("=8xQ8xQI4x")  # its position, the system, and its size
 _ALIGNMENT = 8
 _PAGE_HEADER_BYTES = 24
 _SEGMENT_HEADER_BYTES = 40
@@ -19,6 +25,21 @@ def newest_timeline(pg: PostgresConfig) -> int:
     with reporting(f"list the WAL in {pg.data_dir}"):
         names = [path.name for path in entries(pg.data_dir / "pg_wal")]
     return max((int(name[:8], 16) for name in names if SEGMENT.fullmatch(name)), default=0)
+
+
+def is_whole(segment: Path, control: Control) -> bool:
+    """Whether the file is of full size and has begun as the segment that it is named after.
+
+    PostgreSQL prepares segments ahead, full of zeros or of recycled WAL.
+    """
+    size = control.segment_bytes
+    try:
+        with segment.open("rb") as file:
+            header, length = file.read(_SEGMENT_HEADER.size), os.fstat(file.fileno()).st_size
+    except FileNotFoundError:
+        return False
+    expected = segment_start(segment.name, size), int(control.system_id), size
+    return length == size and _SEGMENT_HEADER.unpack(header) == expected
 
 
 def record_end(

@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-import os
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,18 +13,23 @@ from psycopg.conninfo import conninfo_to_dict
 
 from ha import clock
 from ha.config.model import Address, Config, PostgresConfig
-from ha.core.local import WAIT_FOREVER, Data, Local, Memory, Role, StandbyNames, Upstream
+from ha.core.local import WAIT_FOREVER, Archiver, Data, Local, Memory, Role, StandbyNames, Upstream
 from ha.core.slots import slot_name
-from ha.postgres import memory, segments, standby_names
+from ha.postgres import archiver, memory, segments, sslkey, standby_names
 from ha.postgres.conf import Replication, read_replication, restore_command, write_configuration
 from ha.postgres.conninfo import primary_conninfo
+from ha.postgres.control import read_control
 from ha.postgres.datadir import Kind, inspect
+from ha.postgres.files import exists
 from ha.postgres.postmaster import Postmaster, kill_leftovers
 from ha.postgres.programs import PostgresError, finish
+from ha.postgres.retention import Retention
 from ha.postgres.room import Room
 from ha.postgres.session import Session
 from ha.postgres.sight import Sight
 from ha.postgres.slots import logical_failover_parameters
+from ha.postgres.statedir import note_clone
+from ha.postgres.supply import Supply
 from ha.postgres.wal import LocalWal
 
 log = logging.getLogger(__name__)
@@ -43,6 +47,10 @@ class Wiring:
 
     upstream: Upstream | None = None
     names: StandbyNames | None = None
+    gated: bool = False
+    undelayed: bool = False
+    archive_filter: tuple[str, ...] | None = None  # None: the upstream has all that is needed
+    archiving: bool = True
 
 
 class Server:
@@ -57,9 +65,14 @@ class Server:
         self.details: dict[str, Any] = {}
         self._busy = False  # a change is under way, so the directory may be in any state
         self.names_proven = False  # every backend knows that commits must wait
-        self.waiting_at: tuple[int | None, float] = None, 0  # a position, and since when
+        self.checkpointed = False
+        self.supply = Supply()
+        self.retention = Retention()
+        self._archiver: Archiver | None = None
+        self._flushed = 0
         self._on_exit = on_exit
         self._written_for: Config | None = None
+        self._kept_bytes_written = 0
         self._disk = Local(at=float("-inf"))
         self.last_look = self._disk
         self._watcher: asyncio.Task[None] | None = None
@@ -79,6 +92,10 @@ class Server:
         """Never empty in synchronous mode, so that a promotion needs no proof that commits wait."""
         return WAIT_FOREVER if self.config.settings.synchronous else None
 
+    async def segment_bytes(self) -> int:
+        known = self.sight.settings.get("segment_bytes")
+        return int(known or (await asyncio.to_thread(read_control, self.pg)).segment_bytes)
+
     def _forget_disk(self) -> None:
         self._disk = replace(self._disk, at=float("-inf"))
 
@@ -91,7 +108,10 @@ class Server:
                 await self.slot_session.close()
                 self.postmaster, self.sight, self.details = None, Sight(self.session), {}
                 self._forget_disk()
-            if self.postmaster is None and not self._busy and at > self._disk.at + _SURVEY_EVERY_S:
+                with suppress(PostgresError):  # what was known before still holds
+                    await self._advance_archiver()
+            unknown = self.postmaster is None or self._disk.data is not Data.READY
+            if unknown and not self._busy and at > self._disk.at + _SURVEY_EVERY_S:
                 await self._survey(at)
             local = replace(
                 self._disk,
@@ -100,11 +120,12 @@ class Server:
                 memory=self.memory,
                 upstream=self.wiring.upstream,
                 names_written=self.wiring.names,
+                gated=self.wiring.gated,
             )
             if self.postmaster:
                 local = await self._look_inside(local, self.postmaster)
-            self.last_look = local
-            return local
+            self.last_look = replace(local, archiver=self._archiver)
+            return self.last_look
 
     @asynccontextmanager
     async def changing(self) -> AsyncIterator[None]:
@@ -120,27 +141,27 @@ class Server:
 
     async def _survey(self, at: float) -> None:
         try:
-            found = await asyncio.to_thread(self._read_disk, at)
-        except PostgresError as error:
+            await asyncio.to_thread(self._read_disk, at)
+        except (PostgresError, OSError) as error:
             self._complain(str(error))
             self._disk = Local(at=at, data=Data.UNREADABLE)
+        if self.postmaster:
             return
-        if found:
+        # Also in a directory that cannot be read: a server may be running there all the same.
+        if found := await asyncio.to_thread(Postmaster.find, self.pg):
             self._watch(found)
             self.names_proven = False
-        elif (
-            self.last_look.data is not Data.READY
-        ):  # a postmaster may have died before the agent began
-            await kill_leftovers(self.pg)
+        elif self.last_look.data is not Data.READY:
+            await kill_leftovers(self.pg)  # a postmaster may have died before the agent began
 
-    def _read_disk(self, at: float) -> Postmaster | None:
+    def _read_disk(self, at: float) -> None:
         pg = self.pg
         contents = inspect(pg)
         disk = Local(at=at, data=Data[contents.kind.name], system_id=contents.system_id)
         self.memory = memory.load(pg, self.config.name)
         if contents.kind is not Kind.READY:
             self.wiring, self._disk = Wiring(), disk
-            return None
+            return
         self._major = contents.major
         self.wiring = _wiring_of(pg, read_replication(pg))
         self._disk = replace(
@@ -149,7 +170,6 @@ class Server:
             was_primary=not contents.standby_signal and contents.state not in _STANDBY_STATES,
             position=contents.clean_end,
         )
-        return Postmaster.find(pg)
 
     async def _look_inside(self, local: Local, postmaster: Postmaster) -> Local:
         pg = self.pg
@@ -172,7 +192,13 @@ class Server:
             details |= {"pending_restart": True, "pending_restart_reason": pending}
         if exempt := self.sight.facts["exempt"]:
             details["commits_without_standby"] = exempt
-        stale = self._written_for is not self.config
+        if local.role is Role.PRIMARY:
+            await self._look_at_archiver(local)
+        if self.supply.proves_clone(local, self.config.tags.nostream):
+            await finish(note_clone, pg, None)
+        stale = self._written_for is not self.config or not self.wiring.archiving
+        stale |= self._kept_bytes_written != self.retention.kept_bytes
+        stale |= local.streaming and self.wiring.archive_filter is not None
         stale |= self.config.settings.synchronous and self.sight.settings["commits_overridden"]
         if local.role is Role.STANDBY:
             wanted = self.replication(self.wiring)
@@ -180,11 +206,34 @@ class Server:
             stale |= wanted.standby_names not in (None, self.sight.facts["names"])
         return replace(local, details=details, stale_files=stale)
 
+    async def _look_at_archiver(self, local: Local) -> None:
+        self._flushed = flushed = local.position or 0
+        if not local.archives:
+            self._archiver = None
+        elif self._archiver is None:
+            timeline, size = local.timeline, self.sight.settings["segment_bytes"]
+            first = await asyncio.to_thread(
+                archiver.first_unarchived, self.pg, timeline, size, flushed
+            )
+            self._archiver = Archiver(timeline, local.history, size, first, history_pending=True)
+        known = self._archiver
+        if known and (known.history_pending or known.position + known.segment_bytes <= flushed):
+            await self._advance_archiver()
+
+    async def _advance_archiver(self) -> None:
+        if known := self._archiver:
+            self._archiver = await asyncio.to_thread(
+                archiver.advanced, self.pg, known, self._flushed
+            )
+
     async def _look_from_outside(
         self, local: Local, postmaster: Postmaster, error: PostgresError
     ) -> Local:
         last, pg = self.last_look, self.pg
-        standby = await asyncio.to_thread(os.path.exists, pg.data_dir / "standby.signal")
+        try:
+            standby = await asyncio.to_thread(exists, pg.data_dir / "standby.signal")
+        except OSError:  # it stays what it was seen to be; one never seen may be a primary
+            standby = (last.pid, last.role) == (local.pid, Role.STANDBY)
         role = Role.STANDBY if standby else Role.PRIMARY
         status = await asyncio.to_thread(postmaster.status)
         refusing = (
@@ -240,21 +289,32 @@ class Server:
     def replication(self, wiring: Wiring) -> Replication:
         upstream, name = wiring.upstream, self.config.name
         names = None if wiring.names is None else standby_names.render(wiring.names)
+        common = Replication(standby_names=names, gated=wiring.gated, delay=not wiring.undelayed)
         if upstream is None or not upstream.address:
-            return Replication(restore=upstream is not None, standby_names=names)
-        conninfo = primary_conninfo(self.pg, name, f"postgres://{upstream.address}")
-        return Replication(conninfo, slot_name(name) if upstream.use_slot else "", True, names)
+            return replace(common, restore=upstream is not None)
+        return replace(
+            common,
+            primary_conninfo=primary_conninfo(self.pg, name, f"postgres://{upstream.address}"),
+            slot=slot_name(name) if upstream.use_slot else "",
+            restore=wiring.archive_filter is not None,
+            never_restore=wiring.archive_filter or (),
+        )
 
     async def write(self, wiring: Wiring) -> None:
         """Durably. `wiring` is updated even if the caller is cancelled meanwhile."""
         config, replication = self.config, self.replication(wiring)
         voters = wiring.names.names if wiring.names else ()
         extra = logical_failover_parameters(config, self._major, voters)
+        kept_bytes = self.retention.kept_bytes
+        extra |= self.retention.parameters(config.postgres)
+        extra |= {} if wiring.archiving else {"archive_command": ""}
         pg = replace(config.postgres, parameters={**config.postgres.parameters, **extra})
 
         def write_and_note() -> None:
+            if replication.primary_conninfo:
+                sslkey.refresh_for_streaming(pg)
             write_configuration(pg, replication)
-            self.wiring, self._written_for = wiring, config
+            self.wiring, self._written_for, self._kept_bytes_written = wiring, config, kept_bytes
 
         self.names_proven &= bool(replication.standby_names)
         await finish(write_and_note)
@@ -277,6 +337,7 @@ class Server:
             self._on_exit()
 
         self.postmaster, self._asleep_since = postmaster, None
+        self._archiver, self.supply, self.checkpointed = None, Supply(), False
         self._watcher = asyncio.create_task(report_exit())
 
 
@@ -286,8 +347,9 @@ def _wiring_of(pg: PostgresConfig, replication: Replication) -> Wiring:
     if replication.primary_conninfo:
         parts = conninfo_to_dict(replication.primary_conninfo)
         address = Address(str(parts.get("host", "")), int(str(parts.get("port", 5432))))
-        return Wiring(Upstream(str(address), bool(replication.slot)), names)
-    return Wiring(Upstream("") if replication.restore and restore_command(pg) else None, names)
+        return Wiring(Upstream(str(address), bool(replication.slot)), names, replication.gated)
+    upstream = Upstream("") if replication.restore and restore_command(pg) else None
+    return Wiring(upstream, names, replication.gated)
 
 
 def _is_suspended(pid: int) -> bool:

@@ -9,8 +9,9 @@ from ha.core.cluster import Fork
 from ha.core.local import Local, Role, Sender
 from ha.core.settings import UNREPLICATED_COMMITS
 from ha.postgres import segments, standby_names
+from ha.postgres.lsn import lineage
 from ha.postgres.session import Session
-from ha.postgres.wal import read_history
+from ha.postgres.wal import LocalWal, read_history
 
 Facts = dict[str, Any]
 
@@ -24,6 +25,7 @@ SELECT json_build_object(
   'names', current_setting('synchronous_standby_names'),
   'conninfo', current_setting('primary_conninfo'),
   'restore', current_setting('restore_command'),
+  'delayed', current_setting('recovery_min_apply_delay') <> '0',
   'recovery', recovery,
   'startup', (SELECT ARRAY[wait_event_type, wait_event] FROM activity
               WHERE backend_type = 'startup'),
@@ -59,6 +61,9 @@ SELECT json_build_object(
   'server_version', current_setting('server_version_num')::int,
   'segment_bytes', pg_size_bytes(current_setting('wal_segment_size')),
   'page_bytes', current_setting('wal_block_size')::int,
+  'archive_mode', current_setting('archive_mode'),
+  'archive_command', current_setting('archive_command'),
+  'archive_library', current_setting('archive_library'),
   'commits_overridden', EXISTS (SELECT FROM pg_file_settings WHERE name = 'synchronous_commit'
     AND setting ~* '^({_UNREPLICATED})$' AND sourcefile LIKE '%/postgresql.auto.conf'),
   'pending', (SELECT json_object_agg(name, current_setting(name)) FROM pg_settings
@@ -89,6 +94,12 @@ def receiver_gone(facts: Facts) -> bool:
     return facts["receiver"] is None and _replay_waits_for(facts) != "RecoveryWalStream"
 
 
+def waits_out_delay(facts: Facts) -> bool:
+    """And gets no more WAL meanwhile."""
+    waiting = _replay_waits_for(facts) in ("RecoveryApplyDelay", "RecoveryPause")
+    return facts["delayed"] and waiting and facts["receiver"] is None
+
+
 class Sight:
     """Lives as long as one postmaster."""
 
@@ -97,6 +108,7 @@ class Sight:
         self.settings: Facts = {}
         self._session = session
         self._history: tuple[int, tuple[Fork, ...]] = (1, ())
+        self._unreplayed: tuple[object, int] | None = None
 
     async def ask(self, timeout: float) -> Facts:
         facts: Facts = await self._session.value(_LOOK, timeout=timeout)
@@ -117,6 +129,7 @@ class Sight:
             answering=True,
             names_in_force=standby_names.parse(facts["names"]),
             slots=facts["slots"] or {},
+            archives=self.settings["archive_mode"] == "on",
         )
         if facts["recovery"]:
             return await self._as_standby(pg, local, facts)
@@ -145,7 +158,9 @@ class Sight:
         timeline = facts["streaming_timeline"] or await asyncio.to_thread(
             segments.newest_timeline, pg
         )
-        if received is None:  # nothing was asked for since the start, so pg_wal comes first
+        if waits_out_delay(facts):
+            received, drained = await self._end_of_unreplayed(pg, timeline, facts), False
+        elif received is None:  # nothing was asked for since the start, so pg_wal comes first
             drained = waiting_for in _WAITS_FOR_WAL
         elif received <= replayed or streaming or waiting_for not in _WAITS_FOR_WAL:
             drained = received <= replayed
@@ -168,7 +183,17 @@ class Sight:
             detached=cut_off and not restores(facts) and local.upstream is None,
             drained=drained,
             replay_held=facts["paused"] or blocked_by_query(facts) or asleep,
+            replay_delayed=facts["delayed"],
         )
+
+    async def _end_of_unreplayed(self, pg: PostgresConfig, timeline: int, facts: Facts) -> int:
+        """A delayed standby must tell where its WAL ends without replaying it."""
+        key = timeline, facts["received"], facts["restore"] and facts["replayed"]
+        if self._unreplayed is None or self._unreplayed[0] != key:
+            wal = await asyncio.to_thread(LocalWal, pg)
+            past = lineage(await asyncio.to_thread(read_history, pg, timeline), timeline, 0)
+            self._unreplayed = key, await wal.reach(past, facts["replayed"])
+        return max(self._unreplayed[1], int(facts["replayed"]))
 
     def pending_restart(self, pg: PostgresConfig) -> dict[str, dict[str, str]]:
         """The command line beats the files, so PostgreSQL flags only some of these itself."""

@@ -4,13 +4,13 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from ha.config.model import PostgresConfig
-from ha.postgres.files import make_directory, read_file, remove_file, write_file
+from ha.postgres.files import exists, make_directory, read_file, remove_file, write_file
 from ha.postgres.programs import reporting
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def state_dir(pg: PostgresConfig) -> Path:
     """`<data_dir>.ha`, or a place in the user's home where that cannot be made."""
     real = pg.data_dir.resolve()
     sibling = real.with_name(f"{real.name}.ha")
-    if sibling.exists():
+    if exists(sibling):
         return sibling
     home = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
     distant = Path(home, "ha", quote(str(real), safe=""))
@@ -72,7 +72,7 @@ class Unfinished:
 
 def unfinished(pg: PostgresConfig) -> Unfinished | None:
     path = state_dir(pg) / "incomplete.json"
-    if not path.exists():
+    if not exists(path):
         return None
     noted = read_json(path) or {}
     outside = tuple(map(Path, noted.get("outside", ())))
@@ -92,3 +92,26 @@ def mark(
 def unmark(pg: PostgresConfig) -> None:
     with reporting("mark the data directory as complete"):
         remove_file(state_dir(pg) / "incomplete.json")
+
+
+@dataclass(frozen=True, slots=True)
+class UnprovenClone:
+    """A clone that has never caught up. If it cannot, its method gives way to the next."""
+
+    method: str
+    starts: int = 0
+
+
+def unproven_clone(pg: PostgresConfig) -> UnprovenClone | None:
+    noted = read_json(state_dir(pg) / "clone.json") or {}
+    method, starts = noted.get("method"), noted.get("starts")
+    return UnprovenClone(method, starts) if type(method) is str and type(starts) is int else None
+
+
+def note_clone(pg: PostgresConfig, clone: UnprovenClone | None) -> None:
+    path = state_dir(pg) / "clone.json"
+    if clone:
+        write_json(path, asdict(clone))
+    else:
+        with reporting(f"remove {path}"):
+            remove_file(path)

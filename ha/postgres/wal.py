@@ -1,5 +1,6 @@
 """Reads the WAL in a data directory."""
 
+import asyncio
 import re
 from pathlib import Path
 
@@ -22,11 +23,15 @@ from ha.postgres.programs import (
     PostgresError,
     last_lines,
     program,
+    reporting,
     run,
 )
-from ha.postgres.segments import SEGMENT
+from ha.postgres.segments import SEGMENT, is_whole
 
-_NO_RECORD = re.compile(r"could not find a valid record|error in WAL record|WAL segment size")
+_NO_RECORD = re.compile(r"could not find a valid record|error in WAL record")
+
+
+_ENDLESS = 1 << 64
 
 
 class WalMissing(PostgresError):
@@ -37,13 +42,14 @@ def read_history(pg: PostgresConfig, timeline: int) -> list[Switch]:
     return parse_history(read_file(pg.data_dir / "pg_wal" / history_name(timeline)) or "")
 
 
-def waldump(pg: PostgresConfig, directory: Path, span: Span) -> list[str]:
+def waldump(pg: PostgresConfig, directory: Path, span: Span, segment_bytes: int) -> list[str]:
+    """Unless the files are named, it takes the segment size from any, which may be all zeros."""
     return [
         program(pg, "pg_waldump"),
         f"--path={directory}",
-        f"--timeline={span.timeline}",
         f"--start={format_lsn(span.begin)}",
         f"--end={format_lsn(span.end)}",
+        *(segment_name(span.timeline, lsn, segment_bytes) for lsn in (span.begin, span.end - 1)),
     ]
 
 
@@ -54,8 +60,7 @@ class LocalWal:
         self.pg = pg
         self.control: Control = read_control(pg)
         self.directory = pg.data_dir / "pg_wal"
-        # Until a copy has been started, its pg_control describes the source and not this WAL.
-        self.unstarted_copy = (pg.data_dir / "backup_label").exists()
+        self.unstarted_copy = self.control.unstarted_copy
         self._names = {path.name for path in entries(self.directory)}
         timelines = {int(name[:8], 16) for name in self._names if SEGMENT.fullmatch(name)}
         self._histories = {
@@ -97,8 +102,8 @@ class LocalWal:
         """The lineage of a stopped server, up to the end of its last complete record."""
         control = self.control
         for timeline, history in self._histories.items():
-            past = lineage(history, timeline, 1 << 64)
-            if timeline < control.timeline or not self._passes_checkpoint(past):
+            past = lineage(history, timeline, _ENDLESS)
+            if timeline < control.timeline or not self.fits(past):
                 continue
             begin = max(past[-1].begin, control.checkpoint_lsn)
             end = await self._last_record_end(timeline, begin)
@@ -113,19 +118,52 @@ class LocalWal:
             f"{self.directory} lacks the last checkpoint, at {format_lsn(control.checkpoint_lsn)}"
         )
 
-    def _passes_checkpoint(self, past: list[Span]) -> bool:
-        timeline, lsn = self.control.checkpoint_timeline, self.control.checkpoint_lsn
-        return any(span.timeline == timeline and lsn < span.end for span in past)
+    def fits(self, past: list[Span]) -> bool:
+        """Whether the data files can be recovered along this history, which may yet go on."""
+        control = self.control
+        ends = {span.timeline: span.end for span in past} | {past[-1].timeline: _ENDLESS}
+        return control.checkpoint_lsn < ends.get(
+            control.checkpoint_timeline, 0
+        ) and control.recovery_lsn <= ends.get(control.recovery_timeline, 0)
+
+    async def reach(self, past: list[Span], start: int) -> int:
+        """How far replay from `start` gets along this history with no WAL but the local."""
+        size = self.control.segment_bytes
+
+        def unbroken_run() -> list[Span]:
+            found: list[Span] = []
+            while True:
+                begin = found[-1].end if found else start
+                begun = [span.timeline for span in past if span.begin // size <= begin // size]
+                holders = [timeline for timeline in begun if self._is_whole(timeline, begin)]
+                if not holders:
+                    return found
+                found.append(Span(holders[-1], begin, begin - begin % size + size))
+
+        # A long record may leave the last segments without the start of any.
+        for span in reversed(await asyncio.to_thread(unbroken_run)):
+            if end := await self._last_record_end(span.timeline, span.begin):
+                return end
+        return start
+
+    def _is_whole(self, timeline: int, lsn: int) -> bool:
+        path = self.segment(timeline, lsn)
+        with reporting(f"read {path}"):
+            return path is not None and is_whole(path, self.control)
+
+    def _run_end(self, timeline: int, begin: int) -> int:
+        limit = begin - begin % self.control.segment_bytes
+        while self._is_whole(timeline, limit):
+            limit += self.control.segment_bytes
+        return limit
 
     async def _last_record_end(self, timeline: int, begin: int) -> int | None:
         # Without an end, pg_waldump waits five seconds for a next segment and reports nothing.
-        size = self.control.segment_bytes
-        limit = begin - begin % size
-        while self.segment(timeline, limit):
-            limit += size
-        if limit <= begin:
+        span = Span(timeline, begin, await asyncio.to_thread(self._run_end, timeline, begin))
+        if span.end <= begin:
             return None
-        command = [*waldump(self.pg, self.directory, Span(timeline, begin, limit)), "--stats"]
+        command = waldump(self.pg, self.directory, span, self.control.segment_bytes)
+        command.insert(1, "--stats")
         output = await run(command, timeout_s=BULK_TIMEOUT_S, env=ENGLISH, check=False)
         if match := re.search(r"WAL statistics between \S+ and (\S+):", output):
             return parse_lsn(match[1])

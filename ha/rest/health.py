@@ -102,7 +102,7 @@ class Health:
 
 
 def _runs_as(state: State, role: Role) -> bool:
-    return state.local.role is role and activity(state) == "running"
+    return state.local.role is role and activity(state) == "running" and not state.local.gated
 
 
 def _lag(state: State, reached: int | None) -> int:

@@ -12,7 +12,7 @@ import orjson
 from aiohttp.abc import AbstractResolver, ResolveResult
 
 from ha.config.model import Config
-from ha.core.actions import Call, CallFailsafe, Poll, SendHeartbeat
+from ha.core.actions import Call, CallFailsafe, Identify, Poll, SendHeartbeat
 from ha.core.messages import FailsafeCall, Heartbeat, Report, Seal
 from ha.core.promises import FailsafeAnswer
 from ha.errors import HaError
@@ -76,6 +76,10 @@ class Peers:
                 request = self._addressed(action, action.seal)
                 body, _ = await self._call(action, wire.SEAL_PATH, request)
                 return wire.message_from(Report, orjson.loads(body))
+        return await self.identify(action)
+
+    async def identify(self, action: Identify | Poll) -> Report:
+        with _failures_of(action):
             body, _ = await self._call(action, "", None)
             return wire.report_from_status(orjson.loads(body), self._scope, action.name)
 

@@ -119,7 +119,7 @@ async def _restart(agent: Agent, order: Mapping[str, Any]) -> web.Response:
     def back() -> bool:
         local = state.local
         promoted = state.tenure is None or local.role is Role.PRIMARY
-        return local.pid not in (None, before) and local.ready and promoted
+        return local.pid not in (None, before) and local.ready and promoted and not local.gated
 
     usual = stop_grace(state.settings) + agent.config.postgres.pg_ctl_timeout
     timeout = order.get("timeout", usual)

@@ -42,7 +42,9 @@ class Agent:
         self._configuration = configuration
         self._server = Server(configuration.config, lambda: self._spawn(self._look()))
         self._fence = Fence(configuration.config, self._guard_lost)
-        self._performer = Performer(store, peers, self._fence, self._server, self.tell)
+        self._performer = Performer(
+            store, peers, self._fence, self._server, self.tell, self._hand_config_to_server
+        )
         self._journal = Journal()
         self._loop = asyncio.get_running_loop()
         self._exit: asyncio.Future[None] = self._loop.create_future()
@@ -53,6 +55,7 @@ class Agent:
         self._due = float("inf")
         self._poked = False
         self._configuring = asyncio.Lock()
+        self._server_has: Config | None = None
 
     @property
     def config(self) -> Config:
@@ -65,7 +68,7 @@ class Agent:
     async def prepare(self) -> None:
         """Finds out what runs here already. It changes nothing."""
         guarded = await self._fence.attach()
-        self._server.config = await self._configuration.for_server()
+        await self._hand_config_to_server()
         local = await self._server.look()
         node = self._configuration.node(not self._fence.watchdog.usable)
         guarded = Guarded(guarded.deadline, local.pid, guarded.fired)
@@ -185,7 +188,7 @@ class Agent:
             try:
                 self.tell(await self._server.look())
                 return
-            except HaError as error:
+            except (HaError, OSError) as error:
                 self._journal.finished(do.Look(), Failed(str(error)))
                 await asyncio.sleep(0.5)
 
@@ -211,13 +214,18 @@ class Agent:
         self._fence.config = self.config
         self.tell(self._configuration.node(not self._fence.watchdog.usable))
 
-    async def _configure_server(self, asked: bool = False) -> None:
+    async def _hand_config_to_server(self) -> None:
         async with self._configuring:
-            before = self._server.pg
-            try:
+            while (config := self.config) is not self._server_has:
                 self._server.config = await self._configuration.for_server()
-            except HaError as error:
-                log.error("PostgreSQL keeps its old configuration: %s", error)
+                self._server_has = config
+
+    async def _configure_server(self, asked: bool = False) -> None:
+        before = self._server.pg
+        try:
+            await self._hand_config_to_server()
+        except HaError as error:
+            log.error("PostgreSQL keeps its old configuration: %s", error)
         await self._look()
         if asked or self._server.pg != before:
             self._performer.callbacks.call("on_reload", self.config)

@@ -29,7 +29,11 @@ class Callbacks:
             if self._pid is not None and not self._restarting:
                 self.call("on_stop", config)
             self._pid = None
-        elif local.ready and (local.role is Role.PRIMARY) == (state.tenure is not None):
+        elif (
+            local.ready
+            and not local.gated
+            and (local.role is Role.PRIMARY) == (state.tenure is not None)
+        ):
             role = "primary" if local.role is Role.PRIMARY else "replica"
             if (local.pid, role) == (self._pid, self._role):
                 return

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import secrets
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from ha.config import Config, ConfigError, bootstrap_document, load
 from ha.core.events import Node
 from ha.errors import HaError
+from ha.postgres.conf import has_replay_delay, restore_command
 from ha.postgres.datadir import read_dynamic, write_dynamic
 from ha.postgres.vetting import vetted
 
@@ -26,6 +28,7 @@ class Configuration:
         self.announced: Mapping[str, Any] = {}
         self._vetted: tuple[Mapping[str, str], Mapping[str, str]] | None = None
         self._said: set[str] = set()
+        self._instance = secrets.token_hex(8)
 
     def recall(self) -> None:
         """Until etcd answers, the last `/config` that this node saw holds."""
@@ -96,6 +99,7 @@ class Configuration:
             name=config.name,
             api_url=config.rest.api_url,
             conn_url=f"postgres://{pg.connect_address}/{pg.database}",
+            instance=self._instance,
             settings=config.settings,
             tags=config.tags,
             config=bootstrap_document(self.files)[0] if self.dynamic is None else self.dynamic,
@@ -106,6 +110,8 @@ class Configuration:
             may_rewind=pg.use_pg_rewind,
             may_replace_diverged=pg.remove_data_directory_on_diverged_timelines,
             has_pre_promote=bool(pg.pre_promote),
+            has_archive=bool(restore_command(pg)),
+            delayed=has_replay_delay(pg),
             watchdog_failed=watchdog_failed,
             use_slots=pg.use_slots,
             permanent_slots=frozenset(slot.name for slot in config.slots if not slot.database),

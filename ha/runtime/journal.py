@@ -2,7 +2,7 @@
 
 import logging
 
-from ha.core.actions import Action, Call, Poll, Prove
+from ha.core.actions import Action, Call, Identify, Poll, Prove
 from ha.core.events import Failed
 
 log = logging.getLogger("ha")
@@ -31,5 +31,7 @@ class Journal:
                 log.debug("%s works again", subject)
         elif self._causes.get(subject) != result.cause:
             self._causes[subject] = result.cause
-            expected = isinstance(action, Poll | Prove)  # the core says what it waits for
+            expected = isinstance(
+                action, Identify | Poll | Prove
+            )  # the core says what it waits for
             log.log(logging.DEBUG if expected else logging.WARNING, "%s: %s", subject, result.cause)

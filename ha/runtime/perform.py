@@ -2,23 +2,26 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ha.core import actions as do
 from ha.core.events import Event, Granted
 from ha.etcd.client import LeaseGone
 from ha.etcd.store import Store
-from ha.postgres import lifecycle, memory, steering
+from ha.postgres import following, lifecycle, memory, steering
 from ha.postgres.aside import move_aside
+from ha.postgres.backlog import Backlog
 from ha.postgres.bootstrap import initialize
 from ha.postgres.clone import clone
 from ha.postgres.conninfo import write_pgpass
 from ha.postgres.forks import make_room
+from ha.postgres.knock import answers
 from ha.postgres.programs import BULK_TIMEOUT_S, PostgresError, finish, run
 from ha.postgres.server import Server, Wiring
 from ha.postgres.slots import keep_slots
+from ha.postgres.timelines import archive_has
 from ha.rest.peers import Peers
 from ha.runtime.callbacks import Callbacks
 from ha.runtime.fence import Fence
@@ -35,10 +38,12 @@ class Performer:
     fence: Fence
     server: Server
     tell: Callable[[Event], None]
+    configure: Callable[[], Awaitable[None]]  # hands the latest configuration to the server
     callbacks: Callbacks = field(default_factory=Callbacks)
 
     def __post_init__(self) -> None:
         self._checkpoint: asyncio.Task[None] | None = None
+        self._backlog = Backlog(self.server)
 
     async def perform(self, action: do.Action) -> object:
         server, timeout = self.server, self.server.config.settings.retry_timeout
@@ -59,6 +64,16 @@ class Performer:
                 await self.store.client.revoke(action.lease, timeout)
             case do.Poll():
                 return await self.peers.poll(action)
+            case do.Identify():
+                return await self.peers.identify(action)
+            case do.Reach():
+                return await answers(action.conn_url, action.timeout)
+            case do.KeepWal():
+                return await self._backlog.keep(action)
+            case do.ArchiveWal():
+                return await self._backlog.archive(action.files)
+            case do.AskArchive():
+                return await archive_has(server.pg, action, await server.segment_bytes())
             case do.CallFailsafe():
                 return await self.peers.failsafe(action)
             case do.Disarm():
@@ -73,6 +88,8 @@ class Performer:
                 await finish(memory.save, server.pg, server.config.name, action.memory)
                 server.memory = action.memory
             case do.Change():
+                if server.postmaster is None:  # a start reads some parameters once and for all
+                    await self.configure()
                 async with server.changing():
                     return await self._change(action)
         return None
@@ -89,15 +106,17 @@ class Performer:
         server = self.server
         match action:
             case do.Detach():
-                await steering.detach(server)
+                await steering.detach(server, action.undelay)
             case do.Follow():
-                return await steering.follow(server, action)
+                return await following.follow(server, action)
             case do.Promote():
                 server.details["checkpoint_after_promote"] = False
                 if self._checkpoint:
                     self._checkpoint.cancel()
                 self._checkpoint = asyncio.create_task(self._checkpoint_for_rewind())
-                await steering.promote(server, action.names)
+                await steering.promote(server, action)
+            case do.Admit():
+                await steering.admit(server)
             case do.SetNames():
                 await steering.set_names(server, action.names)
             case do.Reload():
@@ -107,8 +126,7 @@ class Performer:
             case do.Stop():
                 await lifecycle.stop(server, action)
             case do.StartStandby():
-                upstream = None if action.detached else server.wiring.upstream
-                await lifecycle.start_standby(server, Wiring(upstream, server.standby_names))
+                await lifecycle.start_without_leader(server, action)
             case do.StartPrimary():
                 await self._start_primary(action)
             case do.Rejoin():
@@ -117,7 +135,8 @@ class Performer:
                 await initialize(server.config)
             case do.Clone():
                 await finish(memory.withdraw_voucher, server.pg)
-                await clone(server.config, action.source.conn_url if action.source else None)
+                source = action.source.conn_url if action.source else None
+                await clone(server.config, source, action.system_id)
                 await finish(memory.withdraw_voucher, server.pg)  # a plain copy may bring one
             case do.MoveAside():
                 await finish(lambda: log.info("moved to %s", move_aside(server.pg, "replaced")))
@@ -131,14 +150,19 @@ class Performer:
                 if guarded.fired:
                     raise PostgresError("the permit ran out before PostgreSQL could start")
 
-        await lifecycle.start_primary(self.server, action.names, arm)
+        await lifecycle.start_primary(self.server, action, arm)
 
     async def _reload(self) -> None:
         server = self.server
-        standby = server.sight.facts.get("recovery")
-        names = server.standby_names if standby else server.wiring.names
+        wiring = replace(server.wiring, archiving=True)
+        if not server.sight.facts.get("recovery"):
+            wiring = Wiring(None, wiring.names, wiring.gated)
+        elif server.last_look.streaming:
+            wiring = replace(wiring, names=server.standby_names, archive_filter=None)
+        else:
+            wiring = replace(wiring, names=server.standby_names)
         await finish(write_pgpass, server.pg)
-        await steering.rewire(server, Wiring(server.wiring.upstream if standby else None, names))
+        await steering.rewire(server, wiring)
 
     async def _checkpoint_for_rewind(self) -> None:
         """Patroni, and pg_rewind before 16, rewind only from a checkpoint on the new timeline."""

@@ -10,7 +10,7 @@ from ha.core import actions
 from ha.core.cluster import Member
 from ha.core.events import Damage, Failed
 from ha.core.local import NO_WAIT, WAIT_FOREVER, Data, Memory, Role
-from ha.core.promises import address_of
+from ha.core.promises import address_of, report
 from lab.simulator.postgres import Postgres
 from lab.simulator.wal import Wal
 
@@ -74,6 +74,7 @@ def start_standby(agent: Agent, server: Postgres, action: actions.StartStandby) 
     yield 0.01
     if action.detached:
         server.attach(None)
+    server.gated = action.gated
     return _start_standby(agent, server)
 
 
@@ -85,6 +86,7 @@ def start_primary(agent: Agent, server: Postgres, action: actions.StartPrimary) 
         if server.host.guard.fired or action.deadline <= server.host.clock():
             return Failed("the permit ran out")
     server.host.paused_fence = action.deadline is None
+    server.gated = action.gated
     server.start(pid, action.names)
     return None
 
@@ -102,6 +104,7 @@ def rejoin(agent: Agent, server: Postgres, action: actions.Rejoin) -> Steps:
         yield 0.1
         server.data, server.wal, server.in_recovery = Data.READY, wal, True
     server.attach(action.upstream)
+    server.gated = False
     return _start_standby(agent, server)
 
 
@@ -142,7 +145,7 @@ def promote(agent: Agent, server: Postgres, action: actions.Promote) -> Steps:
         return NOT_RUNNING
     server.attach(None)
     server.set_names(action.names)
-    pid = server.pid
+    pid, server.gated = server.pid, action.gated
 
     def leave_recovery() -> None:  # once asked, PostgreSQL needs no agent for it
         if server.pid == pid and server.in_recovery and not server.closing:
@@ -160,6 +163,24 @@ def set_names(agent: Agent, server: Postgres, action: actions.SetNames) -> Steps
     server.set_names(action.names)
     yield 0.005
     return None if server.serving else NOT_RUNNING
+
+
+def admit(agent: Agent, server: Postgres, action: actions.Admit) -> Steps:
+    yield 0.005
+    server.gated = False
+    return None if server.serving else NOT_RUNNING
+
+
+def identify(agent: Agent, server: Postgres, action: actions.Identify) -> Steps:
+    yield 0.001
+    return report(agent.state, server.host.clock())
+
+
+def reach(agent: Agent, server: Postgres, action: actions.Reach) -> Steps:
+    other = server.world.hosts[action.name]
+    answers = server.world.network.connects(server.host, other) and other.postgres.serving
+    yield 0.001 if answers else action.timeout
+    return answers
 
 
 def stop(agent: Agent, server: Postgres, action: actions.Stop) -> Steps:
@@ -222,6 +243,9 @@ STEPS: dict[type, Callable[[Agent, Postgres, Any], Steps]] = {
     actions.PrePromote: pre_promote,
     actions.Promote: promote,
     actions.SetNames: set_names,
+    actions.Admit: admit,
+    actions.Identify: identify,
+    actions.Reach: reach,
     actions.Stop: stop,
     actions.Prove: prove,
     actions.Remember: remember,

@@ -85,5 +85,6 @@ class Etcd:
             failsafe=values.get(keys.FAILSAFE),
             history=values.get(keys.HISTORY, ()),
             config=values.get(keys.CONFIG),
+            roster=values.get(keys.ROSTER),
         )
         self._on_change(before)

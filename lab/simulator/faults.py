@@ -197,6 +197,7 @@ def reconfigure(world: World, host: Host, lasts: float) -> str | None:
         "sync_mode": modes,
         "sync_node_count": list(range(1, len(world.hosts))),
         "sync_strict": [False, True],
+        "sync_strict_auto": [False, True],
         "peer_lease": [0, 0.75, 2, 4],
         "failsafe_mode": [False, True],
         "ttl": [6, 9, 15],

@@ -24,7 +24,7 @@ class Postgres:
     def erase(self) -> None:
         self.data, self.system_id, self.memory = Data.EMPTY, "", Memory()
         self.wal = Wal()
-        self.in_recovery = self.clean = False
+        self.in_recovery = self.clean = self.gated = False
         self.upstream: Upstream | None = None
         self.names: StandbyNames | None = None
 
@@ -146,6 +146,7 @@ class Postgres:
             answering=answering,
             closing=self.closing and self.pid is not None,
             disk_full=self.disk_full,
+            gated=self.gated,
             timeline=self.wal.timeline,
             position=position,
             upstream=self.upstream,

@@ -75,6 +75,7 @@ def _draw_world(seed: int, nodes: int | None) -> World:
         sync_strict=random.random() < 0.2,
         sync_node_count=random.choice((1, 1, random.randrange(1, nodes))),
         failsafe_mode=random.random() < 0.6,
+        sync_strict_auto=seed % 3 != 0,
     )
     world = World(nodes, settings, seed)
     rewinds, pre_promote = random.random() < 0.85, random.random() < 0.15
@@ -89,7 +90,8 @@ def _draw_world(seed: int, nodes: int | None) -> World:
     world.fence_works = not (settings.synchronous and random.random() < 0.2)
     world.say(
         f"{nodes} nodes, synchronous_mode {settings.sync_mode.value} "
-        f"({settings.sync_node_count}{', strict' * settings.sync_strict}), "
+        f"({settings.sync_node_count}{', strict' * settings.sync_strict}"
+        f"{', strict auto' * settings.sync_strict_auto}), "
         f"peer_lease {settings.peer_lease}{', failsafe' * settings.failsafe_mode}"
         f"{', and a primary never stops' * (not world.fence_works)}"
     )

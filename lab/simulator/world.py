@@ -76,7 +76,8 @@ class World:
         """Clients write to every server that lets them."""
         writers = [host.postgres for host in self.hosts.values() if host.postgres.writable]
         for server in writers:
-            server.wal = server.wal.appended()
+            if not server.gated:
+                server.wal = server.wal.appended()
         self.replicate()
         for server in writers:
             server.acknowledge()

@@ -46,7 +46,7 @@ def test_silent_loss():
     assert detach == Detach()
     assert acquire.expect.keys() >= {LEADER, SYNC}
     assert acquire.changes[SYNC] == Sync("b", frozenset("c"))
-    assert promote == Promote(StandbyNames(frozenset("c"), 1, any_of=True))
+    assert promote == Promote(StandbyNames(frozenset("c"), 1, any_of=True), timeline=2)
     assert kinds(world, "c") == [Detach, Follow]
 
     world.heal()

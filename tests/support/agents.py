@@ -135,6 +135,20 @@ class Node:
                     found.append(process)
         return found
 
+    def switch_to(self, other):
+        order = {"leader": self.name, "candidate": other.name}
+        status, text = self.http("/switchover", "POST", order)
+        assert status == 200, text
+
+    def hold_wal_senders(self):
+        """What it writes from now on reaches no standby."""
+        for (pid,) in self.sql("SELECT pid FROM pg_stat_replication"):
+            os.kill(pid, signal.SIGSTOP)
+
+    def lose_power(self):
+        self.destroy()
+        eventually(lambda: not self.processes(), f"{self.name} is down")
+
     def destroy(self):
         if self.process:
             self.process.kill()

@@ -87,6 +87,8 @@ def test_neither_the_base_file_nor_alter_system_can_undo_a_seal(pg):
     assert write_configuration(pg, sealed)
     assert read_replication(pg) == sealed
     assert (pg.data_dir / "postgresql.auto.conf").read_text() == "work_mem = '1MB'\n"
+    assert in_force(pg)["recovery_min_apply_delay"] == "1h"
+    write_configuration(pg, replace(sealed, delay=False))
     assert in_force(pg)["recovery_min_apply_delay"] == "0"
     assert in_force(pg)["restart_after_crash"] == "off"
 

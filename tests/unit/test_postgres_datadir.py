@@ -155,6 +155,25 @@ with pytest.raises(PostgresError, match="no room"):
 assert inspect(pg).kind is Kind.FOREIGN
 """
 
+MOUNTED_WAL = """
+fill(pg.data_dir / "base/table", 1000)
+mount(pg.data_dir / "pg_wal", "-t", "tmpfs", "-o", "size=1m", "none")
+fill(pg.data_dir / "pg_wal/segment", 2000)
+moved = move_aside(pg, "diverged")
+assert [(moved / name).stat().st_size for name in ("base/table", "pg_wal/segment")] == [1000, 2000]
+assert inspect(pg).kind is Kind.EMPTY
+
+# Like pg_basebackup, it takes only an empty directory.
+copy = script(
+    outside / "copy",
+    'for word; do case $word in --pgdata=*) to=${word#*=};; esac; done; mkdir "$to" && cd "$to" '
+    "&& mkdir global pg_wal && touch global/pg_control pg_wal/new",
+)
+asyncio.run(clone(node_config(root, bin_names={"pg_basebackup": copy}), "postgres://127.0.0.1:1"))
+assert (pg.data_dir / "pg_wal").is_mount() and (pg.data_dir / "pg_wal/new").exists()
+assert (pg.data_dir / "global/pg_control").exists()
+"""
+
 HALF_COPIED = """
 from ha.postgres.statedir import mark
 mount(pg.data_dir, "-t", "tmpfs", "-o", "size=2m", "none")
@@ -230,6 +249,10 @@ def on_a_small_disk(tmp_path):
 
 def test_a_mount_point_is_copied_if_there_is_room_and_gives_way_to_the_database(on_a_small_disk):
     on_a_small_disk(MOUNTED)
+
+
+def test_a_pg_wal_that_is_a_mount_point_is_emptied_and_filled_again(on_a_small_disk):
+    on_a_small_disk(MOUNTED_WAL)
 
 
 def test_a_bind_mount_needs_room_for_its_copy_too(on_a_small_disk):

@@ -1,0 +1,92 @@
+"""A strict primary whose voters are gone acknowledges nothing. They may only be cut off from it.
+
+The primary says in its member key that it is starved. Each voter then tries to reach it and the
+other voters, and publishes whom it cannot. If enough of them could elect one of their own, the
+primary hands over. Otherwise it stays, and serves reads.
+"""
+
+from ha.core.actions import Reach
+from ha.core.local import Role
+from ha.core.standbys import patience
+from ha.core.state import Ending, State, Tenure
+from ha.core.succession import why_unfit
+from ha.core.turn import Turn
+
+REACH_EVERY = 0.25
+
+
+def starved_for(state: State, tenure: Tenure, now: float) -> float:
+    """How long too few voters have both confirmed WAL and answered heartbeats."""
+    sync, local = state.view.sync, state.local
+    if not (state.strict and sync and sync.voters and local.role is Role.PRIMARY):
+        return 0
+
+    def lost_for(name: str) -> float:
+        member, behind = state.known.get(name), local.at - tenure.behind_since.get(name, local.at)
+        heartbeats = state.settings.peer_lease and member is not None and member.is_ha
+        return max(behind, now - tenure.promises.get(name, tenure.since) if heartbeats else 0)
+
+    return sorted(map(lost_for, sync.voters))[sync.copies - 1]
+
+
+def note_starvation(turn: Turn, tenure: Tenure) -> None:
+    state = turn.state
+    tenure.starved = starved_for(state, tenure, turn.now) >= patience(state) / 2
+    waiting = state.local.names_in_force
+    absent = sorted(n for n, votes in state.roster.members.items() if votes and n != state.name)
+    gone = all(name in tenure.behind_since for name in waiting.names)
+    if state.strict and (waiting.blocks_writes or (tenure.starved and gone)):
+        override = "ha config edit --set synchronous_mode_strict=false"
+        if absent and not state.settings.sync_strict:
+            override = "ha member remove " + " ".join(absent)
+        loses = "nothing now; later commits have one copy until a standby is back"
+        turn.wait("writes wait for a standby, as strict mode is in force", override, loses)
+
+
+def ending(turn: Turn, tenure: Tenure) -> Ending | None:
+    state = turn.state
+    view, sync = state.view, state.view.sync
+    if sync is None or not tenure.starved or tenure.unconfirmed:
+        return None
+    cut_off = {
+        name: member
+        for name, member in view.members.items()
+        if name in sync.voters and state.name in member.unreachable and member.running
+    }
+    electable = any(
+        why_unfit(member, state.settings, sync) is None
+        and len(cut_off.keys() - member.unreachable) > sync.quorum
+        for member in cut_off.values()
+    )
+    # If they elected nobody last time, another try would only interrupt the reads again.
+    if not electable or not turn.reached(state.gave_way_at + state.settings.ttl):
+        return None
+    if not turn.reached(turn.now + patience(state) - starved_for(state, tenure, turn.now)):
+        return None
+    state.gave_way_at = turn.now
+    reason = f"writes wait for {', '.join(sorted(cut_off))}, which cannot reach this node"
+    return Ending(reason, hand_over=True, stand_back=True)
+
+
+def probe_starved_leader(turn: Turn) -> None:
+    state = turn.state
+    view = state.view
+    leader = view.members.get(view.leader or "")
+    if not (leader and leader.starved and view.sync and state.is_voter):
+        state.unreachable, state.reaching_since = {}, None
+        return
+    if state.reaching_since is None:
+        state.reaching_since = turn.now
+    if turn.reached(state.reached_at + REACH_EVERY):
+        state.reached_at = turn.now
+        for name in sorted({leader.name, *view.sync.voters} & view.members.keys() - {state.name}):
+            turn.do(Reach(name, view.members[name].conn_url, 0.4 * patience(state)))
+
+
+def unreachable(state: State) -> frozenset[str]:
+    """A voter that has not answered yet counts as unreachable, once the leader does."""
+    view = state.view
+    if not (view.sync and state.unreachable.get(view.leader or "")):
+        return frozenset()
+    others = {view.sync.leader, *view.sync.voters} - {state.name}
+    return frozenset(name for name in others if state.unreachable.get(name, True))
