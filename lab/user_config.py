@@ -217,7 +217,7 @@ def _bootstrap(field: Field, stand: Stand, changes: list[str]) -> dict[str, Any]
 def _tags(field: Field, stand: Stand, changes: list[str]) -> dict[str, Any]:
     _leave_out(field, TAGS, changes)
     tags = pick(tags_section(_only(field, TAGS))[1], *TAGS)
-    *_, upstream, last = stand.node_names
+    *_, upstream, last = stand.ordinary_nodes
     if tags.pop("nostream", False):
         changes.append("Left out the tag nostream: the lab has no archive to replay.")
     if "replicatefrom" in tags:

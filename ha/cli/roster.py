@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from ha.cli.connection import ETCD_TIMEOUT_S, Connection
 from ha.cli.output import Exit, Outcome, Refusal, confirm, names, progress, table
-from ha.cli.strictness import END_STRICT_MODE
 from ha.cli.survey import Survey
 from ha.core.cluster import LEADER, MEMBERS, ROSTER, STRICT_FROM, Cluster, Roster
 from ha.core.settings import Settings
+from ha.core.starvation import END_STRICT_MODE
 from ha.etcd.keys import spelled
 
 

@@ -4,8 +4,11 @@ import shlex
 from collections.abc import Iterator
 
 from ha.cli.output import names, size
-from ha.cli.strictness import END_STRICT_MODE, strictness_under
+from ha.cli.strictness import strictness_under
 from ha.cli.survey import Node, Survey
+from ha.core.cluster import Roster
+from ha.core.roster import is_lone_survivor
+from ha.core.starvation import END_STRICT_MODE
 from ha.rest.guarantee import Strictness
 
 
@@ -19,7 +22,7 @@ def _future_commits(survey: Survey, candidate: Node) -> Iterator[str]:
     """Without a roster, any member that answers may be a voter."""
     name, roster = candidate.name, survey.cluster.roster
     others = [node.name for node in survey.nodes.values() if node.answers and node is not candidate]
-    if any(roster is None or roster.members.get(other) for other in others):
+    if not is_lone_survivor(roster or Roster(dict.fromkeys(others, True)), others):
         return
     strictness, alone = strictness_under(survey, candidate), f"{name} is a lone survivor"
     if strictness is Strictness.ON and survey.settings.sync_strict:

@@ -3,9 +3,8 @@
 import shlex
 
 from ha.cli.survey import Node, Survey
+from ha.core.starvation import END_STRICT_MODE
 from ha.rest.guarantee import Guarantee, Level, Service, Strictness, guarantee, strictness
-
-END_STRICT_MODE = "ha config edit --set synchronous_mode_strict=false"
 
 
 def guarantee_of(survey: Survey) -> Guarantee:

@@ -188,7 +188,7 @@ def acquire(turn: Turn, election: Election, sync: Sync | None = None) -> None:
     if _overruled(state) and state.strict and not settings.sync_strict:
         if not everyone_asked(state, election):
             return
-        if is_lone_survivor(state, election):
+        if is_lone_survivor(state.roster, answers_in(election)):
             changes[ROSTER], first_names = replace(state.roster, suspended=True), NO_WAIT
             reason += "; as a lone survivor it takes writes with one copy until a voter returns"
     if not turn.do(Write(election.basis, changes, reason=reason)):

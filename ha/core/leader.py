@@ -62,6 +62,7 @@ def lead(turn: Turn, tenure: Tenure) -> None:
         roster.keep_roster(turn, tenure)
         _publish_history(turn)
     else:
+        tenure.starved = tenure.writes_wait = False
         _become_primary(turn, tenure)
     voters.write_proposal(turn, tenure)
     failsafe.keep_list(turn, tenure)

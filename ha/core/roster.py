@@ -1,10 +1,11 @@
 """The roster: the cluster's members, dead ones included. Only an operator takes one out."""
 
+from collections.abc import Iterable
+
 from ha.core.actions import Publish
 from ha.core.cluster import LEADER, ROSTER, Member, Roster
-from ha.core.polls import answers_in
 from ha.core.standbys import streams_here
-from ha.core.state import Election, State, Tenure
+from ha.core.state import State, Tenure
 from ha.core.turn import Turn
 
 
@@ -36,5 +37,5 @@ def keep_roster(turn: Turn, tenure: Tenure) -> None:
         turn.do(Publish(view.unchanged(LEADER, ROSTER), {ROSTER: wanted}, reason=reason))
 
 
-def is_lone_survivor(state: State, election: Election) -> bool:
-    return not any(state.roster.members.get(name) for name in answers_in(election))
+def is_lone_survivor(roster: Roster, others_that_answer: Iterable[str]) -> bool:
+    return not any(roster.members.get(name) for name in others_that_answer)

@@ -70,7 +70,7 @@ def _gone(state: State, tenure: Tenure, name: str) -> bool:
     return name not in state.local.senders and (member is None or not member.running)
 
 
-def _agent_silent(state: State, tenure: Tenure, name: str, now: float) -> bool:
+def agent_silent(state: State, tenure: Tenure, name: str, now: float) -> bool:
     """Such a standby confirms commits, but could not be sealed."""
     member, lease = state.known.get(name), state.settings.peer_lease
     if not (lease and state.settings.synchronous) or member is None or not member.is_ha:
@@ -93,7 +93,7 @@ def wanted_names(turn: Turn, tenure: Tenure, sync: Sync) -> StandbyNames:
     chosen = set(filter(allowed, streaming | sync.voters))
     if len(chosen) < count:  # just after a promotion, the standbys are still on their way
         chosen.update(filter(allowed, local.names_in_force.names))
-    answering = {name for name in chosen if not _agent_silent(state, tenure, name, turn.now)}
+    answering = {name for name in chosen if not agent_silent(state, tenure, name, turn.now)}
     if len(answering) >= count:
         chosen = answering
 
@@ -117,7 +117,7 @@ def successors(state: State, tenure: Tenure, now: float) -> set[str]:
     alive = {
         name: member
         for name, member in state.view.members.items()
-        if name != state.name and member.running and not _agent_silent(state, tenure, name, now)
+        if name != state.name and member.running and not agent_silent(state, tenure, name, now)
     }
     sync = state.sync
     if sync and len(sync.voters & alive.keys()) <= sync.quorum:

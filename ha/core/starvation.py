@@ -5,14 +5,18 @@ other voters, and publishes whom it cannot. If enough of them could elect one of
 primary hands over. Otherwise it stays, and serves reads.
 """
 
+import shlex
+
 from ha.core.actions import Reach
+from ha.core.cluster import Roster
 from ha.core.local import Role
-from ha.core.standbys import patience
+from ha.core.standbys import agent_silent, patience
 from ha.core.state import Ending, State, Tenure
 from ha.core.succession import why_unfit
 from ha.core.turn import Turn
 
 REACH_EVERY = 0.25
+END_STRICT_MODE = "ha config edit --set synchronous_mode_strict=false"
 
 
 def starved_for(state: State, tenure: Tenure, now: float) -> float:
@@ -32,15 +36,25 @@ def starved_for(state: State, tenure: Tenure, now: float) -> float:
 def note_starvation(turn: Turn, tenure: Tenure) -> None:
     state = turn.state
     tenure.starved = starved_for(state, tenure, turn.now) >= patience(state) / 2
-    waiting = state.local.names_in_force
-    absent = sorted(n for n, votes in state.roster.members.items() if votes and n != state.name)
-    gone = all(name in tenure.behind_since for name in waiting.names)
-    if state.strict and (waiting.blocks_writes or (tenure.starved and gone)):
-        override = "ha config edit --set synchronous_mode_strict=false"
-        if absent and not state.settings.sync_strict:
-            override = "ha member remove " + " ".join(absent)
+    names = state.local.names_in_force
+    too_few = len(names.names - tenure.behind_since.keys()) < names.count
+    tenure.writes_wait = state.strict and (names.blocks_writes or (tenure.starved and too_few))
+    if tenure.writes_wait:
         loses = "nothing now; later commits have one copy until a standby is back"
-        turn.wait("writes wait for a standby, as strict mode is in force", override, loses)
+        reason = "writes wait for a standby, as strict mode is in force"
+        turn.wait(reason, _override(state, tenure, turn.now), loses)
+
+
+def _override(state: State, tenure: Tenure, now: float) -> str:
+    """Only a member whose agent is gone can be removed."""
+    roster, others = state.roster, state.roster.members.keys() - {state.name}
+    gone = [n for n in others if n not in state.view.members or agent_silent(state, tenure, n, now)]
+    gone = sorted(name for name in gone if roster.members[name])
+    left = Roster({name: votes for name, votes in roster.members.items() if name not in gone})
+    if state.settings.sync_strict or left.makes_strict:
+        return END_STRICT_MODE
+    dashes = ["--"] * any(name.startswith("-") for name in gone)
+    return shlex.join(["ha", "member", "remove", *dashes, *gone])
 
 
 def ending(turn: Turn, tenure: Tenure) -> Ending | None:

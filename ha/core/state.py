@@ -103,6 +103,7 @@ class Tenure:
     names_since: float = NEVER
     proof: tuple[StandbyNames, int] | None = None  # a position read under these names
     starved: bool = False
+    writes_wait: bool = False
     resumed: tuple[float, int] | None = None  # when a gated server came up, and at what position
     request_since: float | None = None
     status_at: float = NEVER

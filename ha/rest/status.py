@@ -52,9 +52,7 @@ def guarantee_of(state: State) -> Guarantee:
 
 
 def writes_wait(state: State) -> bool:
-    """As `starvation.note_starvation` has found."""
-    blocker = state.blocker
-    return blocker is not None and blocker.reason.startswith("writes wait for a standby")
+    return state.tenure is not None and state.tenure.writes_wait
 
 
 def is_gated(state: State) -> bool:

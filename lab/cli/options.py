@@ -54,7 +54,7 @@ _STAND_OPTIONS = [
     click.option(
         "--power-cuts",
         is_flag=True,
-        help="Power cuts drop unsynced data. Uses short-lived privileged containers.",
+        help="Power cuts drop unsynced data. Uses short-lived containers with CAP_SYS_ADMIN.",
     ),
     click.option("--ha-from", default="", metavar="COMMIT_OR_WHEEL", help="Another build of ha."),
     click.option(

@@ -154,7 +154,6 @@ def test_pgbackrest_takes_inherited_segments_and_clones_after_a_failover(agents,
         options = {
             "repo1-path": tmp_path / "repo",
             "lock-path": node.home / "lock",
-            "spool-path": node.home / "spool",
             "pg1-path": node.data,
         }
         fixed = ["--no-config", "--stanza=demo", "--log-level-file=off"]
@@ -163,9 +162,10 @@ def test_pgbackrest_takes_inherited_segments_and_clones_after_a_failover(agents,
     def add(name):
         node = cluster.add(name)
         command = shlex.join(tool(node))
-        store = f"test ! -e {down} && {command} --archive-async archive-push %p"
+        spooling = f"--archive-async --spool-path={node.home}/spool"
+        store = f"test ! -e {down} && {command} {spooling} archive-push %p"
         parameters = {"archive_mode": "on", "archive_command": store}
-        restore = {"command": shlex.join([*without_spool(node), "--delta", "restore"])}
+        restore = {"command": shlex.join([*tool(node), "--delta", "restore"])}
         changes = {
             "parameters": parameters | {"unix_socket_directories": "/tmp"},
             "pg_hba": ["local all all trust", *node.config["postgresql"]["pg_hba"]],
@@ -176,12 +176,9 @@ def test_pgbackrest_takes_inherited_segments_and_clones_after_a_failover(agents,
         node.edit({"postgresql": changes})
         return node.start()
 
-    def without_spool(node):
-        return [word for word in tool(node) if "spool-path" not in word]
-
     def run(node, *words):
         login = [f"--pg1-port={node.port}", "--pg1-user=postgres", "--pg1-socket-path=/tmp"]
-        subprocess.run([*without_spool(node), *login, *words], check=True)
+        subprocess.run([*tool(node), *login, *words], check=True)
 
     cluster = agents()
     a = add("a")

@@ -10,10 +10,13 @@ DELAY = {"postgresql": {"recovery_conf": {"recovery_min_apply_delay": "1h"}}}
 
 
 def behind_a_mistake(agents, names):
-    cluster = agents()
+    cluster = agents({"failsafe_mode": False})
     first, *_, late = nodes = cluster.start(*names)
     first.sql("CREATE TABLE t AS SELECT 1 AS n")
-    eventually(lambda: late.sql("SELECT to_regclass('t')") != [(None,)])
+    first.sql("CHECKPOINT")
+    end = first.value("SELECT pg_current_wal_lsn()::text")
+    eventually(lambda: late.value(f"SELECT pg_last_wal_replay_lsn() >= '{end}'"))
+    late.sql("CHECKPOINT")  # a restart goes back to here
     late.edit(DELAY)
     late.process.send_signal(signal.SIGHUP)
     eventually(lambda: late.value("SHOW recovery_min_apply_delay") == "1h")

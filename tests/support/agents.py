@@ -146,6 +146,10 @@ class Node:
             os.kill(pid, signal.SIGSTOP)
 
     def lose_power(self):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                if process.status() == psutil.STATUS_STOPPED:  # a held WAL sender sends no more
+                    process.kill()
         self.destroy()
         eventually(lambda: not self.processes(), f"{self.name} is down")
 
