@@ -1,6 +1,7 @@
 """The primary is cut from its standbys only
 
-Writes resume within about `peer_lease`. In strict mode the cut-off primary acknowledges nothing.
+Writes resume within about `peer_lease`. In strict mode the cut-off primary acknowledges nothing,
+and hands over to the standbys.
 """
 
 from lab.api import Run, experiment, faults

@@ -1,6 +1,6 @@
 """The faults whose outage is timed, each at a random phase."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lab import faults
@@ -18,6 +18,7 @@ def _timed(
     *,
     moves_leader: bool = True,
     load: bool = False,
+    settings: Mapping[str, Any] | None = None,
     **stand: Any,
 ) -> Experiment:
     def body(run: Run) -> None:
@@ -36,7 +37,7 @@ def _timed(
         if run.cluster.stand.agent == "ha":
             run.expect_safe()
 
-    return Experiment(name, description, body, stand=stand, pgbench=load)
+    return Experiment(name, description, body, settings or {}, stand=stand, pgbench=load)
 
 
 def _power_off(run: Run) -> faults.Fault:
@@ -72,9 +73,33 @@ STANDBY_LOST = _timed(
 )
 STANDBYS_LOST = _timed(
     "both-standbys-lost",
-    "Both standbys' hosts vanish.",
+    "Both standbys' hosts vanish, with strict mode off.",
     lambda run: faults.PowerOff(",".join(run.standbys)),
     moves_leader=False,
+    settings={"synchronous_mode_strict": False},
+)
+CUT_FROM_STANDBYS = _timed(
+    "cut-from-standbys",
+    "The primary is cut from its standbys, but not from etcd and the clients.",
+    lambda _: faults.Partition("leader", peers="nodes"),
+)
+
+
+def _standby_returns(run: Run) -> None:
+    back, other = (run.inject(faults.PowerOff(standby)) for standby in run.standbys)
+    run.sleep(_WATCH_S)
+    returned = run.now()
+    run.heal(back)
+    run.wait_for_writes()
+    run.figure("From the host's start to a write", run.now() - returned, "s")
+    run.heal(other)
+    run.expect_safe()
+
+
+STANDBY_RETURNS = Experiment(
+    "standby-returns",
+    "Both standbys of a strict primary vanish, and one returns.",
+    _standby_returns,
 )
 TWO_NODES = _timed("power-off-two-nodes", "The primary of two vanishes.", _power_off, nodes=2)
 UNDER_LOAD = _timed(

@@ -26,6 +26,7 @@ TARGETS = {
     (outages.WITH_ETCD_LEADER.name, "default"): Target(3.5, 5),
     (outages.STANDBY_LOST.name, "default"): Target(0.1, 0.5),
     (outages.STANDBYS_LOST.name, "default"): Target(2.5, 3),
+    (outages.CUT_FROM_STANDBYS.name, "default"): Target(3, 3.5),
     (outages.TWO_NODES.name, "default"): Target(6.5, 7),
 }
 
@@ -62,6 +63,7 @@ def _counts(plan: Plan) -> Iterator[tuple[Experiment, str, str, int, int]]:
     for what in (*_SILENT, *_ANNOUNCED):
         yield what, "patroni", "tuned", 3, int(what in (*_SILENT[:2], outages.SWITCHOVER))
         yield what, "patroni", "default", 3, 0
+    yield outages.STANDBY_RETURNS, "ha", "default", 5, 2
     yield cost.cost, "ha", "default", 3, 1
     yield cost.cost, "patroni", "tuned", 3, 1
     yield cost.growth, "ha", "default", 1, 0

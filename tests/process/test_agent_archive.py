@@ -165,7 +165,7 @@ def test_pgbackrest_takes_inherited_segments_and_clones_after_a_failover(agents,
         spooling = f"--archive-async --spool-path={node.home}/spool"
         store = f"test ! -e {down} && {command} {spooling} archive-push %p"
         parameters = {"archive_mode": "on", "archive_command": store}
-        restore = {"command": shlex.join([*tool(node), "--delta", "restore"])}
+        restore = {"command": f"{command} --spool-path={node.home}/spool --delta restore"}
         changes = {
             "parameters": parameters | {"unix_socket_directories": "/tmp"},
             "pg_hba": ["local all all trust", *node.config["postgresql"]["pg_hba"]],
