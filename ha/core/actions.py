@@ -201,6 +201,7 @@ class ArchiveWal(Action):
     LANE = "archive"
     MAX_BACKOFF = 5.0
     files: WalFiles
+    held: bool = True  # False: it only looks for them
 
 
 @dataclass(frozen=True, slots=True)

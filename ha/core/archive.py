@@ -28,8 +28,9 @@ def progress(archiver: Archiver, before: Archived | None) -> Archived:
 
 def inherited(archiver: Archiver, before: Archived | None) -> WalFiles:
     """The files that earlier primaries had not archived, and that this one's archiver skips."""
-    if before is None:
-        return NO_FILES
+    if before is None:  # the numbers that its own promotion skipped are all that it knows of
+        parent = archiver.forks[-1].timeline if archiver.forks else archiver.timeline
+        return WalFiles.of(map(history_of, range(parent + 1, archiver.timeline)))
     begins = [0, *(fork.position for fork in archiver.forks)]
     timelines = [*(fork.timeline for fork in archiver.forks), archiver.timeline]
     start = before.position
@@ -97,18 +98,29 @@ def _archive_listed(turn: Turn) -> None:
     for name, member in view.members.items():
         if not leading and member.running and (name == view.leader or name < state.name):
             files -= member.unarchived
+    files -= _histories_that_wait(view, backlog.archived)
     lost = NO_FILES
     if leading and settled and turn.reached(backlog.searched_at + SEARCH_EVERY):
         lost = held_by_nobody(view) - backlog.held - backlog.archived
-    if lost and turn.do(ArchiveWal(lost)):
+    if lost and turn.do(ArchiveWal(lost, held=False)):
         backlog.searched_at = turn.now
         turn.do(Note(reason=f"the archive may lack WAL that no running member holds: {lost}"))
     elif files and (leading or settled):
         turn.do(ArchiveWal(files, reason="archiving WAL that an earlier primary left unarchived"))
 
 
-def wal_to_keep(behind: int, configured: int, limit: int) -> int:
+def _histories_that_wait(view: Cluster, archived: WalFiles) -> WalFiles:
+    """Highest first. A reader that saw only a placeholder would follow it into a dead end."""
+    missing = {timeline for timeline, begin, _ in (view.unarchived - archived).ranges if not begin}
+    if view.status.archived and view.status.archived.history_pending:
+        missing.add(view.status.archived.timeline)
+    return WalFiles.of(history_of(timeline - 1) for timeline in missing)
+
+
+def wal_to_keep(behind: int, owed: int, configured: int, limit: int) -> int:
     """`wal_keep_size` in bytes. It doubles, so that a growing backlog costs few reloads."""
-    if behind <= configured // 2:
-        return configured
-    return max(configured, min(limit, 1 << (behind + configured).bit_length()))
+
+    def covering(distance: int) -> int:
+        return 1 << (distance + configured).bit_length() if distance > configured // 2 else 0
+
+    return max(configured, min(limit, covering(behind)), covering(owed))

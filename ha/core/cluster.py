@@ -97,6 +97,7 @@ class Status:
     released_by: str | None = None  # set by a handover, removed by the next leader
     fell_ill: bool = False  # that handover was for a PostgreSQL that crashed or hung
     archived: Archived | None = None
+    skipped_to: int = 0  # the last timeline that a promotion took by skipping numbers
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ def track_health(state: State, tenure: Tenure, before: Local, now: float) -> Non
     local = state.local
     if local.pid is not None and local.pid != before.pid:
         tenure.has_crashed |= tenure.served and not state.start_wanted
-        tenure.served, tenure.resumed = False, None
+        tenure.served, tenure.resumed, tenure.next_timeline = False, None, None
     if not local.disk_full:
         tenure.full_since = None
     elif tenure.full_since is None:

@@ -95,7 +95,7 @@ def _become_primary(turn: Turn, tenure: Tenure) -> None:
             turn.reached(turn.now + 0.001)
     elif state.node.has_pre_promote and not tenure.prepared:
         turn.do(PrePromote(reason="running pre_promote"))
-    elif permit.guard_agrees(state, tenure) and (choice := timelines.next_timeline(turn)):
+    elif permit.guard_agrees(state, tenure) and (choice := timelines.next_timeline(turn, tenure)):
         timeline, reason = choice[0], f"promoting: this node holds the permit{choice[1]}"
         archived = state.view.status.archived
         tenure.promoting |= turn.do(Promote(names, timeline, gated, archived, reason=reason))
@@ -114,7 +114,8 @@ def _publish_status(turn: Turn, tenure: Tenure) -> None:
     archived = archive.progress(archiver, before) if archiver else None
     every = state.settings.loop_wait if archived == before else ARCHIVED_EVERY
     if turn.reached(tenure.status_at + every) or retained != view.status.retain_slots:
-        status = Status(tenure.last_position, slots.positions(state), retained, archived=archived)
+        status = Status(tenure.last_position, slots.positions(state), retained)
+        status = replace(status, archived=archived, skipped_to=view.status.skipped_to)
         changes: dict[str, object] = {STATUS: status}
         if archiver and (files := archive.inherited(archiver, before)):
             changes[UNARCHIVED] = view.unarchived | files

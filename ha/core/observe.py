@@ -117,7 +117,7 @@ def _finished(state: State, done: Done, now: float) -> None:
         case AskArchive() if not failed:
             timelines.note_answer(state, action, bool(result), done.began)
         case ArchiveWal() if isinstance(result, WalFiles):
-            if result - state.backlog.held:  # the search goes on for as long as it finds files
+            if not action.held:  # the search goes on for as long as it finds files
                 state.backlog.searched_at = NEVER
             state.backlog.archived |= result
         case CallFailsafe():

@@ -45,6 +45,8 @@ def my_turn(
     field = {**rivals, state.name: promises.report(state, turn.now)}
     order = [name for name, report in sorted(field.items(), key=rank) if report.may_lead]
     my_time = election.ranked_at + order.index(state.name) * patience
+    if state.delayed and order[0] != state.name:  # there is no way back from its turn
+        my_time += state.settings.ttl
     election.source = None
     if not turn.reached(my_time):
         turn.wait(f"{order[0]} is the better candidate")

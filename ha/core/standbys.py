@@ -105,7 +105,8 @@ def wanted_names(turn: Turn, tenure: Tenure, sync: Sync) -> StandbyNames:
             close = not 0 < settings.maximum_lag_on_syncnode < lag
             incumbent = name in sync.voters, name in local.names_in_force.names
             may_lead = tags.failover_priority > 0
-            return name == asked_for, close, may_lead, tags.sync_priority, incumbent, name
+            prompt = not state.known[name].delayed
+            return name == asked_for, prompt, close, may_lead, tags.sync_priority, incumbent, name
 
         chosen = set(sorted(chosen, key=merit, reverse=True)[:count])
     chosen.update(sorted(sync.voters - chosen)[: max(0, _fewest_copies(state) - len(chosen))])

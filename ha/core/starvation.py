@@ -1,7 +1,7 @@
 """A strict primary whose voters are gone acknowledges nothing. They may only be cut off from it.
 
 The primary says in its member key that it is starved. Each voter then tries to reach it and the
-other voters, and publishes whom it cannot. If enough of them could elect one of their own, the
+other members, and publishes whom it cannot. If enough of them could elect one of their own, the
 primary hands over. Otherwise it stays, and serves reads.
 """
 
@@ -10,7 +10,8 @@ import shlex
 from ha.core.actions import Reach
 from ha.core.cluster import Roster
 from ha.core.local import Role
-from ha.core.standbys import agent_silent, patience
+from ha.core.roster import could_vote
+from ha.core.standbys import agent_silent, patience, streams_here
 from ha.core.state import Ending, State, Tenure
 from ha.core.succession import why_unfit
 from ha.core.turn import Turn
@@ -57,20 +58,39 @@ def _override(state: State, tenure: Tenure, now: float) -> str:
     return shlex.join(["ha", "member", "remove", *dashes, *gone])
 
 
+def _is_well(state: State, tenure: Tenure, name: str, now: float) -> bool:
+    return name in _others(state) and not (
+        name in tenure.behind_since or agent_silent(state, tenure, name, now)
+    )
+
+
+def _others(state: State) -> set[str]:
+    """The members besides the leader that could confirm a commit."""
+    view = state.view
+    voters = view.sync.voters if view.sync else frozenset()
+    able = {name for name, member in view.members.items() if could_vote(member) or name in voters}
+    return able - {view.leader}
+
+
 def ending(turn: Turn, tenure: Tenure) -> Ending | None:
     state = turn.state
     view, sync = state.view, state.view.sync
     if sync is None or not tenure.starved or tenure.unconfirmed:
+        return None
+    # A standby that still keeps up will be made a voter instead.
+    if any(streams_here(state, n) and _is_well(state, tenure, n, turn.now) for n in view.members):
         return None
     cut_off = {
         name: member
         for name, member in view.members.items()
         if name in sync.voters and state.name in member.unreachable and member.running
     }
+    # The winner needs enough voters to be elected, and a standby to acknowledge anything.
     electable = any(
         why_unfit(member, state.settings, sync) is None
         and len(cut_off.keys() - member.unreachable) > sync.quorum
-        for member in cut_off.values()
+        and _others(state) - member.unreachable - {name}
+        for name, member in cut_off.items()
     )
     # If they elected nobody last time, another try would only interrupt the reads again.
     if not electable or not turn.reached(state.gave_way_at + state.settings.ttl):
@@ -93,14 +113,14 @@ def probe_starved_leader(turn: Turn) -> None:
         state.reaching_since = turn.now
     if turn.reached(state.reached_at + REACH_EVERY):
         state.reached_at = turn.now
-        for name in sorted({leader.name, *view.sync.voters} & view.members.keys() - {state.name}):
+        for name in sorted({leader.name, *_others(state)} - {state.name}):
             turn.do(Reach(name, view.members[name].conn_url, 0.4 * patience(state)))
 
 
 def unreachable(state: State) -> frozenset[str]:
-    """A voter that has not answered yet counts as unreachable, once the leader does."""
+    """A member that has not answered yet counts as unreachable, once the leader does."""
     view = state.view
     if not (view.sync and state.unreachable.get(view.leader or "")):
         return frozenset()
-    others = {view.sync.leader, *view.sync.voters} - {state.name}
+    others = {view.sync.leader, *_others(state)} - {state.name}
     return frozenset(name for name in others if state.unreachable.get(name, True))

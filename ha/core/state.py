@@ -88,6 +88,7 @@ class Tenure:
     failsafe_sent: dict[str, str] = field(default_factory=dict)
     heard_positions: dict[str, int] = field(default_factory=dict)
 
+    next_timeline: tuple[int, str] | None = None  # and why, if numbers are skipped
     prepared: bool = False  # `pre_promote` has passed
     promoting: bool = False  # from here on this node may have taken writes
     served: bool = False  # was a ready primary since PostgreSQL last started

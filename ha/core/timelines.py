@@ -4,9 +4,12 @@ PostgreSQL would ask `restore_command` in the middle of the promotion, however l
 So standbys ask beforehand, and once more when a promotion may be near.
 """
 
-from ha.core.actions import AskArchive
+from dataclasses import replace
+
+from ha.core.actions import AskArchive, Publish
+from ha.core.cluster import LEADER, STATUS
 from ha.core.local import Role
-from ha.core.state import NEVER, State
+from ha.core.state import NEVER, State, Tenure
 from ha.core.turn import Turn
 from ha.core.wal_files import Range, history_of
 
@@ -17,7 +20,8 @@ SKIP_FEW, SKIP_MANY = 2, 10  # with and without a recent answer
 
 
 def _highest(state: State) -> int:
-    return max(state.local.timeline, state.view.timeline, state.timelines.highest)
+    view = state.view
+    return max(state.local.timeline, view.timeline, view.status.skipped_to, state.timelines.highest)
 
 
 def _promotion_is_near(turn: Turn) -> bool:
@@ -68,8 +72,22 @@ def note_answer(state: State, action: AskArchive, found: bool, began: float) -> 
         known.sure_at = began if action.for_promotion else known.sure_at
 
 
-def next_timeline(turn: Turn) -> tuple[int, str] | None:
-    """The timeline, with a remark for the log. None while the archive's answer is awaited."""
+def next_timeline(turn: Turn, tenure: Tenure) -> tuple[int, str] | None:
+    """The timeline, with a remark for the log, once a promotion may take it.
+
+    A skip is recorded first. Otherwise the next promotion could take a number in the gap, and a
+    restore would take this timeline for the latest.
+    """
+    state, view = turn.state, turn.state.view
+    choice = tenure.next_timeline = tenure.next_timeline or _choose(turn)
+    if choice and choice[0] > max(state.local.timeline + 1, view.status.skipped_to):
+        status = replace(view.status, skipped_to=choice[0])
+        turn.do(Publish(view.unchanged(LEADER, STATUS), {STATUS: status}))
+        return None
+    return choice
+
+
+def _choose(turn: Turn) -> tuple[int, str] | None:
     state = turn.state
     known, settings, highest = state.timelines, state.settings, _highest(state)
     if not state.node.has_archive or turn.now < known.sure_at + settings.patience + ASK_AGAIN:

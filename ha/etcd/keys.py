@@ -90,6 +90,7 @@ def document_of(value: object) -> Any:
                 released_by=value.released_by,
                 fell_ill=value.fell_ill or None,
                 archived=value.archived and asdict(value.archived),
+                skipped_to=value.skipped_to or None,
             )
         case Roster():
             members = {name: {"could_vote": votes} for name, votes in value.members.items()}
@@ -333,6 +334,7 @@ def _status(document: object) -> Status:
         optional(fields, "released_by", str),
         bool(optional(fields, "fell_ill", bool)),
         _archived(archived) if (archived := optional(fields, "archived", dict)) else None,
+        0 if fields.get("skipped_to") is None else _timeline(fields["skipped_to"]),
     )
 
 

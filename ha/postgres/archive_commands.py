@@ -13,10 +13,11 @@ from ha.postgres.files import delete, exists, make_directory
 from ha.postgres.programs import PostgresError, finish, reporting, run
 from ha.postgres.spool import make_spool
 
-PUSH_TIMEOUT_S = 300.0
+_PUSH_TIMEOUT_S = 300.0
 _FETCH_TIMEOUT_S = 60.0
 # `%p` must be a plain path below the data directory. Backup tools skip names that begin like this.
 _STAGE = "pgsql_tmp.ha-archive"
+_FETCHED = "pgsql_tmp.ha-fetched-"
 
 
 async def _run(pg: PostgresConfig, command: str, name: str, path: str, timeout_s: float) -> None:
@@ -42,8 +43,11 @@ async def push(pg: PostgresConfig, command: str, file: Path) -> None:
 
     with reporting(f"archive {file.name}"):
         try:
-            await finish(stage)
-            await _run(pg, command, file.name, f"{_STAGE}/{file.name}", PUSH_TIMEOUT_S)
+            in_pg_wal = file.parent == pg.data_dir / "pg_wal"
+            if not in_pg_wal:
+                await finish(stage)
+            path = f"{'pg_wal' if in_pg_wal else _STAGE}/{file.name}"
+            await _run(pg, command, file.name, path, _PUSH_TIMEOUT_S)
         except PostgresError as error:
             raise PostgresError(f"cannot archive {file.name}: {error}") from None
         finally:
@@ -55,12 +59,21 @@ async def fetched(pg: PostgresConfig, name: str) -> AsyncIterator[Path]:
     """The archive's file, for as long as the block lasts."""
     if not (command := restore_command(pg)):
         raise PostgresError("there is no restore_command")
-    path = f"pg_wal/pgsql_tmp.ha-fetched-{secrets.token_hex(4)}"
+    directory = f"pg_wal/{_FETCHED}{secrets.token_hex(4)}"
+    path = f"{directory}/{name}"
     with reporting(f"fetch {name}"):
         try:
+            await finish((pg.data_dir / directory).mkdir, 0o700)
             await _run(pg, command, name, path, _FETCH_TIMEOUT_S)
             if not await asyncio.to_thread(exists, pg.data_dir / path):
                 raise PostgresError(f"restore_command succeeded for {name}, but gave no file")
             yield pg.data_dir / path
         finally:
-            await finish(delete, pg.data_dir / path)
+            await finish(delete, pg.data_dir / directory)
+
+
+def sweep(pg: PostgresConfig) -> None:
+    """What an agent left that was killed in the middle of a command."""
+    with reporting(f"clear {pg.data_dir}"):
+        for path in (pg.data_dir / _STAGE, *(pg.data_dir / "pg_wal").glob(f"{_FETCHED}*")):
+            delete(path)

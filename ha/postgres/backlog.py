@@ -1,13 +1,7 @@
-"""Keeps, and archives, the WAL that an earlier primary did not archive. See `ha.core.archive`."""
+"""Keeps the WAL that an earlier primary did not archive. See `ha.core.archive`."""
 
 import asyncio
-import filecmp
-import logging
-import re
-import shutil
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import chain
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ha import clock
@@ -15,23 +9,23 @@ from ha.config.model import PostgresConfig
 from ha.core.actions import KeepWal
 from ha.core.events import Kept
 from ha.core.local import Local, Role
-from ha.core.wal_files import Range, WalFiles, history_of
+from ha.core.wal_files import Range, WalFiles
 from ha.postgres import spool
-from ha.postgres.archive_commands import PUSH_TIMEOUT_S, fetched, push
 from ha.postgres.archiver import is_accounted_for, mark_done, ready_files, status_of
+from ha.postgres.aside import is_short
 from ha.postgres.control import Control, read_control
 from ha.postgres.files import entries, exists, read_file, remove_file, write_file
-from ha.postgres.lsn import Span, lineage, name_of, range_of, whole_segments
-from ha.postgres.programs import PostgresError, finish, reporting
+from ha.postgres.lsn import Span, lineage, range_of, whole_segments
+from ha.postgres.programs import finish, reporting
 from ha.postgres.segments import HISTORY, SEGMENT, is_whole
-from ha.postgres.server import Server
+from ha.postgres.server import SQL_TIMEOUT_S, Server
 from ha.postgres.wal import read_history
 
-log = logging.getLogger(__name__)
-
-_BATCH_S = 1.0  # so that progress reaches etcd as it is made
-_LIBRARY_POLL_S = 0.1
-_ARCHIVED = re.compile(f"{SEGMENT.pattern}|{HISTORY.pattern}")
+_BATCH_S = 1.0  # of copying, so that what is held reaches etcd soon
+_NEEDED_FROM = """
+SELECT least(redo_lsn, (SELECT min(restart_lsn) FROM pg_replication_slots)) - '0/0'
+FROM pg_control_checkpoint()
+"""
 
 
 def spool_ready_segments(pg: PostgresConfig, past: list[Span]) -> None:
@@ -45,188 +39,117 @@ def spool_ready_segments(pg: PostgresConfig, past: list[Span]) -> None:
                 spool.put(pg, control, path, link=False, ready=True)
 
 
+@dataclass
+class _Pass:
+    """One look through `pg_wal` and the spool."""
+
+    pg: PostgresConfig
+    control: Control
+    action: KeepWal
+    movable_before: int  # with no room for a copy, PostgreSQL can do without the WAL before this
+    held: list[Range] = field(default_factory=list)
+    unlisted: list[Range] = field(default_factory=list)
+    pending: list[Range] = field(default_factory=list)  # belong in the spool, and are not there
+    began: float = field(default_factory=clock.now)
+
+    def _file(self, path: Path) -> Range:
+        return range_of(path.name, self.control.segment_bytes)
+
+    def _set_aside(self, path: Path, ready: bool) -> bool:
+        file, control = self._file(path), self.control
+        move = file[2] <= self.movable_before
+        in_time = clock.now() < self.began + _BATCH_S or exists(
+            spool.spool_dir(self.pg) / path.name
+        )
+        if not (in_time and spool.put(self.pg, control, path, link=move, ready=ready)):
+            self.pending.append(file)
+            return False
+        if move:
+            remove_file(path)
+        return True
+
+    def sort_ready_files(self, complete: WalFiles) -> None:
+        """A standby would delete its `.ready` segments unarchived."""
+        for name in ready_files(self.pg):
+            path, size = self.pg.data_dir / "pg_wal" / name, self.control.segment_bytes
+            ours = not is_accounted_for(name, self.action.archived, size)
+            ours = ours and self._file(path) in complete and is_whole(path, self.control)
+            if not ours or self._set_aside(path, ready=True):
+                mark_done(self.pg, name)
+
+    def take_listed(self, complete: WalFiles) -> None:
+        for path in entries(self.pg.data_dir / "pg_wal"):
+            if HISTORY.fullmatch(path.name) and self._file(path) in self.action.listed:
+                self.held.append(self._file(path))
+            elif SEGMENT.fullmatch(path.name):
+                file = self._file(path)
+                if file in self.action.listed and file in complete and is_whole(path, self.control):
+                    self.held.append(file)
+                    # A checkpoint would hand one without a status to the archiver as well.
+                    if not exists(status_of(self.pg, path.name, "ready")):
+                        status_of(self.pg, path.name, "done").touch(0o600)
+                    self._set_aside(path, ready=False)
+
+    def review_spool(self) -> bool:
+        """Whether it holds anything. A listed segment's mark names the account that lists it.
+
+        If that account is gone with etcd's data, leaving the list does not mean being archived.
+        """
+        archived, size = self.action.archived, self.control.segment_bytes
+        account = f"listed since {archived.since if archived else None}"
+        spooled = spool.spooled(self.pg)
+        for path in spooled:
+            file, mark = self._file(path), read_file(spool.mark_of(path))
+            if not is_whole(path, self.control):
+                spool.drop(path)
+            elif file in self.action.listed:
+                self.held.append(file)
+                write_file(spool.mark_of(path), account)
+            elif mark not in (None, account) and not is_accounted_for(path.name, archived, size):
+                self.unlisted.append(file)
+            elif archived is None or file[1] < archived.position:
+                spool.drop(path)
+        return bool(spooled)
+
+
 class Backlog:
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._control: tuple[int | None, Control] | None = None
-        self._sorted_pid: int | None = None  # of the standby whose `.ready` files were dealt with
-        self._spool_is_empty = False
-        self._failed: Range = (0, 0, 0)
-
-    async def _read_control(self, local: Local) -> Control:
-        if self._control is None or self._control[0] != local.pid:
-            self._control = local.pid, await asyncio.to_thread(read_control, self._server.pg)
-            self._spool_is_empty = False
-        return self._control[1]
+        self._pid: int | None = None
+        self._unsorted = self._spool_in_use = True
 
     async def keep(self, action: KeepWal) -> Kept:
         server, local = self._server, self._server.last_look
-        control = await self._read_control(local)
-        kept, pending = Kept(WalFiles(), WalFiles()), False
-        unsorted = local.role is Role.STANDBY and self._sorted_pid != local.pid
+        if local.pid != self._pid:
+            self._pid, self._unsorted, self._spool_in_use = local.pid, True, True
+        self._unsorted &= local.role is Role.STANDBY
         # Only a node that has been compared with the leader knows that its WAL is the cluster's.
-        if not (local.role is Role.PRIMARY or local.streaming or local.replay_delayed):
-            pending = unsorted or bool(action.listed)
-        if action.listed or unsorted or not self._spool_is_empty:
+        proven = local.role is Role.PRIMARY or local.streaming or local.replay_delayed
+        undecided = not proven and (self._unsorted or bool(action.listed))
+        kept, owed = Kept(WalFiles(), WalFiles()), 0
+        if action.listed or self._spool_in_use or (self._unsorted and proven):
             with reporting("set the unarchived WAL aside"):
-                kept, left = await asyncio.to_thread(self._keep, action, control, local, pending)
-            pending |= left
-        await server.retention.adjust(server.pg, action.behind, may_lower=not pending)
+                short = await asyncio.to_thread(is_short, server.pg.data_dir / "pg_wal")
+                asked = short and await server.slot_session.value(
+                    _NEEDED_FROM, timeout=SQL_TIMEOUT_S
+                )
+                found = _Pass(server.pg, await server.control(), action, int(asked))
+                await finish(self._look_through, found, local, proven)
+            kept = Kept(WalFiles.of(found.held), WalFiles.of(found.unlisted))
+            owed = max(((local.position or 0) - begin for _, begin, _ in found.pending), default=0)
+        if local.role is Role.PRIMARY:  # all that it inherits, until that is listed
+            owed = max(owed, action.behind)
+        await server.retention.adjust(server.pg, action.behind, owed, may_lower=not undecided)
         return kept
 
-    def _keep(
-        self, action: KeepWal, control: Control, local: Local, unproven: bool
-    ) -> tuple[Kept, bool]:
-        """Also says whether `pg_wal` still holds files that belong in the spool."""
-        pg, size = self._server.pg, control.segment_bytes
-        held: list[Range] = []
-        pending = False
-        if not unproven:
-            past = lineage(read_history(pg, local.timeline), local.timeline, local.position or 0)
-            complete = whole_segments(past, size)
-            if local.role is Role.STANDBY and self._sorted_pid != local.pid:
-                pending = not self._sort_ready_files(action, control, complete)
-                self._sorted_pid = None if pending else local.pid
-            deadline = clock.now() + _BATCH_S
-            for path in entries(pg.data_dir / "pg_wal") if action.listed else ():
-                file = range_of(path.name, size) if _ARCHIVED.fullmatch(path.name) else None
-                if file is None or file not in action.listed:
-                    continue
-                if HISTORY.fullmatch(path.name):
-                    held.append(file)
-                elif file in complete and is_whole(path, control):
-                    held.append(file)
-                    in_time = clock.now() < deadline or exists(spool.spool_dir(pg) / path.name)
-                    pending |= not (
-                        in_time and spool.put(pg, control, path, link=False, ready=False)
-                    )
-        unlisted, spooled = [], spool.spooled(pg)
-        for path in spooled:
-            file, archived = range_of(path.name, size), action.archived
-            if not is_whole(path, control):
-                spool.drop(path)
-            elif file in action.listed:
-                held.append(file)
-                remove_file(spool.mark_of(path))
-            elif exists(spool.mark_of(path)) and not is_accounted_for(path.name, archived, size):
-                unlisted.append(file)
-            elif archived is None or file[1] < archived.position:
-                spool.drop(path)
-        self._spool_is_empty = not spooled
-        return Kept(WalFiles.of(held), WalFiles.of(unlisted)), pending
-
-    def _sort_ready_files(self, action: KeepWal, control: Control, complete: WalFiles) -> bool:
-        """A standby deletes its `.ready` segments unarchived. True once none is left."""
-        pg, size = self._server.pg, control.segment_bytes
-        for name in ready_files(pg):
-            path = pg.data_dir / "pg_wal" / name
-            unaccounted = not is_accounted_for(name, action.archived, size)
-            needed = unaccounted and range_of(name, size) in complete and is_whole(path, control)
-            if needed and not spool.put(pg, control, path, link=False, ready=True):
-                return False
-            mark_done(pg, name)
-        return True
-
-    async def archive(self, files: WalFiles) -> WalFiles:
-        """Goes on after the file that failed last, so that one bad file holds up no other."""
-        control = await self._read_control(self._server.last_look)
-        size, deadline = control.segment_bytes, clock.now() + _BATCH_S
-        done: list[Range] = []
-        timeline, _, end = self._failed
-        tried = WalFiles.of(
-            (t, 0, end if t == timeline else e) for t, _, e in files.ranges if t <= timeline
-        )
-        for file in chain(_each(files - tried, size), _each(files & tried, size)):
-            try:
-                with reporting("archive the WAL"):
-                    await self._archive(name_of(file, size), control)
-            except PostgresError:
-                self._failed = file
-                if not done:
-                    raise
-                break
-            done.append(file)
-            if clock.now() > deadline:
-                break
-        return WalFiles.of(done)
-
-    async def _archive(self, name: str, control: Control) -> None:
-        """The old primary may have archived a file without the time to say so."""
-        pg = self._server.pg
-        if HISTORY.fullmatch(name) and await _is_archived(pg, name, None):
-            return  # also if it is another server's: this one only stands in for it
-        if (file := await asyncio.to_thread(_spooled_copy, pg, name, control)) is None:
-            if not await _is_archived(pg, name, None):
-                raise PostgresError(f"this node lacks {name}, and cannot find it in the archive")
-            return
-        try:
-            await self._push(file)
-        except PostgresError:
-            if not await _is_archived(pg, name, file):
-                raise
-        if HISTORY.fullmatch(name):
-            await finish(remove_file, file)
-        log.info("archived %s", name)
-
-    async def _push(self, file: Path) -> None:
-        server = self._server
-        settings = server.sight.settings
-        if settings.get("archive_library"):
-            await self._push_through_archiver(file)
-        elif command := settings.get("archive_command"):
-            await push(server.pg, command, file)
-        else:
-            raise PostgresError("archive_command is empty")
-
-    async def _push_through_archiver(self, file: Path) -> None:
-        """Only PostgreSQL can call an `archive_library`, and only on the primary."""
-        server, pg = self._server, self._server.pg
-        postmaster, ready = server.postmaster, status_of(pg, file.name, "ready")
-        if postmaster is None or server.last_look.role is not Role.PRIMARY:
-            raise PostgresError(f"only the primary can hand {file.name} to archive_library")
-
-        def offer() -> None:
-            remove_file(status_of(pg, file.name, "done"))
-            ready.touch()  # first, or a checkpoint could remove the segment again
-            if not exists(target := pg.data_dir / "pg_wal" / file.name):
-                shutil.copy(file, draft := target.with_name("pgsql_tmp.ha-offered"))
-                draft.rename(target)
-                ready.touch()  # the archiver drops a status file that has no segment
-
-        await finish(offer)
-        postmaster.reload()  # wakes the archiver
-        deadline = clock.now() + PUSH_TIMEOUT_S
-        while await asyncio.to_thread(exists, ready):
-            if not postmaster.alive or clock.now() > deadline:
-                raise PostgresError(f"archive_library has not archived {file.name}")
-            await asyncio.sleep(_LIBRARY_POLL_S)
-        if not postmaster.alive:
-            raise PostgresError("PostgreSQL has stopped")
-
-
-def _each(files: WalFiles, segment_bytes: int) -> Iterator[Range]:
-    for timeline, begin, end in files.ranges:
-        if begin == 0:
-            yield history_of(timeline)
-        for start in range(begin or segment_bytes, end, segment_bytes):
-            yield timeline, start, start + segment_bytes
-
-
-def _spooled_copy(pg: PostgresConfig, name: str, control: Control) -> Path | None:
-    """The command never reads from `pg_wal`, where a segment could be recycled under it."""
-    source, copy = pg.data_dir / "pg_wal" / name, spool.make_spool(pg) / name
-    if HISTORY.fullmatch(name):
-        if (text := read_file(source)) is None:
-            return None
-        write_file(copy, text)
-    elif not is_whole(copy, control):
-        return None
-    return copy
-
-
-async def _is_archived(pg: PostgresConfig, name: str, same_as: Path | None) -> bool:
-    """False also if the archive cannot tell."""
-    with suppress(PostgresError):
-        async with fetched(pg, name) as path:
-            return same_as is None or await asyncio.to_thread(filecmp.cmp, path, same_as, False)
-    return False
+    def _look_through(self, found: _Pass, local: Local, proven: bool) -> None:
+        if proven:
+            history = read_history(found.pg, local.timeline)
+            past = lineage(history, local.timeline, local.position or 0)
+            complete = whole_segments(past, found.control.segment_bytes)
+            if self._unsorted:
+                found.sort_ready_files(complete)
+                self._unsorted = bool(found.pending)
+            if found.action.listed:
+                found.take_listed(complete)
+        self._spool_in_use = found.review_spool()

@@ -73,7 +73,8 @@ async def _check_supply(
     if postmaster is None:
         raise PostgresError("PostgreSQL has stopped")
     fetching = await asyncio.to_thread(postmaster.runs_command, "startup")
-    wanted = await server.supply.archive_filter(wal, url, source, position, fetching)
+    progress = wal.control.recovery_lsn
+    wanted = await server.supply.archive_filter(wal, url, source, position, progress, fetching)
     if wanted != server.wiring.archive_filter:
         await server.write(replace(server.wiring, archive_filter=wanted))
         postmaster.reload()

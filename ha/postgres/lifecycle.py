@@ -10,7 +10,7 @@ from ha import clock
 from ha.config.model import PostgresConfig
 from ha.core.actions import Rejoin, StartPrimary, StartStandby, Stop
 from ha.core.local import Upstream
-from ha.postgres import memory, serverlogs
+from ha.postgres import archive_commands, memory, serverlogs
 from ha.postgres.archiver import ready_files
 from ha.postgres.backlog import spool_ready_segments
 from ha.postgres.conf import restore_command
@@ -26,7 +26,7 @@ from ha.postgres.server import Server, Wiring
 from ha.postgres.statedir import note_clone, unproven_clone
 from ha.postgres.steering import checkpoint
 from ha.postgres.supply import Supply
-from ha.postgres.timelines import drop_unused_placeholders
+from ha.postgres.timelines import complete_histories, drop_unused_placeholders
 from ha.postgres.wal import LocalWal
 
 log = logging.getLogger(__name__)
@@ -44,8 +44,10 @@ async def start_standby(server: Server, wiring: Wiring) -> None:
     await finish(server.retention.keep_all, pg)
     await server.write(wiring)
     await finish(drop_unused_placeholders, pg)
+    await finish(complete_histories, pg)
     await finish(mend_seams, pg)
     await finish(serverlogs.put_back, pg)
+    await finish(archive_commands.sweep, pg)
     await server.launch(standby=True)
 
 
@@ -70,7 +72,7 @@ async def start_primary(
 
 async def rejoin(server: Server, action: Rejoin) -> None:
     pg, url = server.pg, action.leader.conn_url
-    await server.write(server.wiring)  # crash recovery reads these files
+    await server.write(replace(server.wiring, gated=False))  # crash recovery reads these files
     await finish(drop_unused_placeholders, pg)
     await finish(mend_seams, pg)
     try:

@@ -45,22 +45,24 @@ class Retention:
         self.kept_bytes, self._needed_at = 0, float("-inf")
         with reporting(f"read {pg.data_dir}"):
             mode = (settings_in_files(pg) | dict(pg.parameters)).get("archive_mode", "off")
-            if mode.lower() in ("on", "true", "yes", "1") and (limit := _limit(pg)):
-                self.kept_bytes = limit + size_of([(pg.data_dir / "pg_wal").resolve()])
+            if mode.lower() in ("on", "true", "yes", "1"):
+                present = size_of([(pg.data_dir / "pg_wal").resolve()])
+                self.kept_bytes = present + max(_limit(pg), _configured(pg))
 
-    async def adjust(self, pg: PostgresConfig, behind: int, may_lower: bool) -> None:
+    async def adjust(self, pg: PostgresConfig, behind: int, owed: int, may_lower: bool) -> None:
+        """The last `owed` bytes are kept whatever the limit: no other node may have them."""
         configured, now = _configured(pg), clock.now()
-        if behind <= configured // 2 and not self.kept_bytes:
+        if max(behind, owed) <= configured // 2 and not self.kept_bytes:
             return
         limit = await asyncio.to_thread(_limit, pg)
-        wanted = wal_to_keep(behind, configured, limit)
+        wanted = wal_to_keep(behind, owed, configured, limit)
         if behind > wanted and not self._exceeded:
             log.warning(
-                "the archive is %d MB behind; this node keeps %d MB", behind >> 20, wanted >> 20
+                "the archive is %d MB behind, and %d MB are kept", behind >> 20, wanted >> 20
             )
         self._exceeded = behind > wanted
         if wanted >= self.kept_bytes:
             self._needed_at = now
-        elif limit and not (may_lower and now > self._needed_at + _LOWER_AFTER_S):
+        elif not may_lower or (limit and now < self._needed_at + _LOWER_AFTER_S):
             return
         self.kept_bytes = wanted if wanted > configured else 0

@@ -18,7 +18,7 @@ from ha.core.slots import slot_name
 from ha.postgres import archiver, memory, segments, sslkey, standby_names
 from ha.postgres.conf import Replication, read_replication, restore_command, write_configuration
 from ha.postgres.conninfo import primary_conninfo
-from ha.postgres.control import read_control
+from ha.postgres.control import Control, read_control
 from ha.postgres.datadir import Kind, inspect
 from ha.postgres.files import exists
 from ha.postgres.postmaster import Postmaster, kill_leftovers
@@ -70,6 +70,7 @@ class Server:
         self.retention = Retention()
         self._archiver: Archiver | None = None
         self._flushed = 0
+        self._control: Control | None = None
         self._on_exit = on_exit
         self._written_for: Config | None = None
         self._kept_bytes_written = 0
@@ -92,9 +93,14 @@ class Server:
         """Never empty in synchronous mode, so that a promotion needs no proof that commits wait."""
         return WAIT_FOREVER if self.config.settings.synchronous else None
 
+    async def control(self) -> Control:
+        """As first read under this postmaster: only for what never changes."""
+        if self._control is None:
+            self._control = await asyncio.to_thread(read_control, self.pg)
+        return self._control
+
     async def segment_bytes(self) -> int:
-        known = self.sight.settings.get("segment_bytes")
-        return int(known or (await asyncio.to_thread(read_control, self.pg)).segment_bytes)
+        return int(self.sight.settings.get("segment_bytes") or (await self.control()).segment_bytes)
 
     def _forget_disk(self) -> None:
         self._disk = replace(self._disk, at=float("-inf"))
@@ -338,6 +344,7 @@ class Server:
 
         self.postmaster, self._asleep_since = postmaster, None
         self._archiver, self.supply, self.checkpointed = None, Supply(), False
+        self._control = None
         self._watcher = asyncio.create_task(report_exit())
 
 

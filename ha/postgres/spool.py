@@ -1,8 +1,8 @@
 """WAL segments set aside for the archive, where no checkpoint, rewind or clone removes them.
 
 The spool is `<data_dir>.ha/unarchived`, on the disk of `pg_wal` if possible, so that a hard link
-can stand in for a copy. An empty `NAME.ready` says that this node wrote the segment as the primary
-and never archived it.
+can stand in for a copy. `NAME.ready` says that the segment is known to be unarchived. It is empty
+if this node wrote the segment as the primary.
 """
 
 import errno

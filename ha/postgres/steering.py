@@ -26,10 +26,11 @@ _RESTORE_TIMEOUT_S = 1.0
 # Before these releases, a commit did not wait for a standby until the checkpointer had started.
 _EARLY_COMMITS_WAIT_FROM = {15: 150013, 16: 160009, 17: 170005}
 _IS_PRIMARY = "SELECT NOT pg_is_in_recovery()"
-_END_QUERIES = """
+_END_SESSIONS = """
 SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
-WHERE backend_type = 'client backend' AND state <> 'idle' AND pid <> pg_backend_pid()
+WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()
 """
+_END_QUERIES = f"{_END_SESSIONS} AND state <> 'idle'"
 
 
 @asynccontextmanager
@@ -104,6 +105,8 @@ async def promote(server: Server, action: Promote) -> None:
     else:
         await server.write(wiring)
         postmaster.reload()
+    if local.ready and action.gated and not local.gated:
+        await server.session.query(_END_SESSIONS, timeout=SQL_TIMEOUT_S)
     if not harmless and local.role is Role.STANDBY:
         await finish(postmaster.promote)
     async with within(server.config.settings.retry_timeout, "PostgreSQL was not promoted"):

@@ -27,7 +27,7 @@ _NEW_CLONE_PATIENCE_S = 20.0  # such a directory holds nothing that another clon
 class Supply:
     """Lives from one start of PostgreSQL to the next."""
 
-    _waiting_for: int | None = None
+    _waiting_for: object = None
     _since: float = 0
     _working_since: float | None = None
     _proven: bool = False
@@ -51,15 +51,24 @@ class Supply:
         return now > self._rewind_since + _REWIND_PATIENCE_S
 
     async def archive_filter(
-        self, wal: LocalWal, conn_url: str, source: Source, position: int, fetching: bool = False
+        self,
+        wal: LocalWal,
+        conn_url: str,
+        source: Source,
+        position: int,
+        progress: object = None,
+        fetching: bool = False,
     ) -> tuple[str, ...] | None:
-        """None if the source has the WAL at this position; else what the archive must not give."""
+        """None if the source has the WAL at this position; else what the archive must not give.
+
+        `progress` changes for as long as replay still works through local WAL.
+        """
         pg, now = wal.pg, clock.now()
         if not await lacks_wal(pg, conn_url, source, position):
             self._waiting_for = None
             return None
-        if position != self._waiting_for:
-            self._waiting_for, self._since = position, now
+        if (position, progress) != self._waiting_for:
+            self._waiting_for, self._since = (position, progress), now
         new = await asyncio.to_thread(unproven_clone, pg)
         patience = _NEW_CLONE_PATIENCE_S if new and not fetching else _ARCHIVE_PATIENCE_S
         if not restore_command(pg) or now > self._since + patience:

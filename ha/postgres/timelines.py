@@ -10,11 +10,12 @@ from ha.config.model import PostgresConfig
 from ha.core.actions import AskArchive
 from ha.postgres.archive_commands import fetched
 from ha.postgres.files import entries, exists, read_file, remove_file, write_file
-from ha.postgres.lsn import format_lsn, history_name, name_of
+from ha.postgres.lsn import format_lsn, history_name, name_of, parse_history
 from ha.postgres.programs import PostgresError, ProgramFailed, reporting
 from ha.postgres.segments import HISTORY
 
 _SKIPPED = "number skipped by ha\n"
+_MOST_HISTORIES = 100  # each costs a flush
 _NO_SUCH_FILE = (1, 74)  # the exit status of most commands, and of WAL-G
 _BY_A_SIGNAL = 126  # and up: PostgreSQL, too, takes these for a failure
 
@@ -63,3 +64,21 @@ def drop_unused_placeholders(pg: PostgresConfig) -> None:
             if not (read_file(path) or "").endswith(_SKIPPED):
                 return
             remove_file(path)
+
+
+def complete_histories(pg: PostgresConfig) -> None:
+    """A clone has only its own timeline's history, but a standby that is behind asks for each."""
+    directory = pg.data_dir / "pg_wal"
+    with reporting(f"write to {directory}"):
+        names = {path.name for path in entries(directory) if HISTORY.fullmatch(path.name)}
+        newest = int(max(names, default="1")[:8], 16)
+        text = read_file(directory / history_name(newest)) or ""
+        lines = {
+            ended[0].timeline: line for line in text.split("\n") if (ended := parse_history(line))
+        }
+        for number in range(max(2, newest - _MOST_HISTORIES), newest):
+            past = [line for timeline, line in lines.items() if timeline < number]
+            if past and history_name(number) not in names:
+                if number not in lines:
+                    past[-1] = "\t".join([*past[-1].split()[:2], _SKIPPED.strip()])
+                write_file(directory / history_name(number), "\n\n".join(past) + "\n")

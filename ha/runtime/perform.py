@@ -11,6 +11,7 @@ from ha.core.events import Event, Granted
 from ha.etcd.client import LeaseGone
 from ha.etcd.store import Store
 from ha.postgres import following, lifecycle, memory, steering
+from ha.postgres.archiving import Archiving
 from ha.postgres.aside import move_aside
 from ha.postgres.backlog import Backlog
 from ha.postgres.bootstrap import initialize
@@ -43,7 +44,7 @@ class Performer:
 
     def __post_init__(self) -> None:
         self._checkpoint: asyncio.Task[None] | None = None
-        self._backlog = Backlog(self.server)
+        self._backlog, self._archiving = Backlog(self.server), Archiving(self.server)
 
     async def perform(self, action: do.Action) -> object:
         server, timeout = self.server, self.server.config.settings.retry_timeout
@@ -71,7 +72,7 @@ class Performer:
             case do.KeepWal():
                 return await self._backlog.keep(action)
             case do.ArchiveWal():
-                return await self._backlog.archive(action.files)
+                return await self._archiving.archive(action)
             case do.AskArchive():
                 return await archive_has(server.pg, action, await server.segment_bytes())
             case do.CallFailsafe():

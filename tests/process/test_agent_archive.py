@@ -266,5 +266,8 @@ def test_a_promotion_skips_numbers_when_the_archive_is_silent(agents, archive, s
     archive.wait_complete(cluster)
     assert archive.restored_rows() == [1, 2]
     assert (archive.path / "00000002.history").read_text() == drill
+    histories = sorted(archive.path.glob("*.history"), reverse=True)[:-1]
+    assert histories == sorted(histories, key=lambda path: path.stat().st_mtime_ns)
+    assert cluster.json("status")["skipped_to"] == b.status()["timeline"]
     newest = max(b.data.glob("pg_wal/*.history"))
     assert parse_history(newest.read_text())[0].timeline == 1

@@ -84,3 +84,35 @@ def test_a_primary_that_resumes_admits_no_client_until_a_voter_has_its_wal(agent
     assert cluster.leader() is a and a.sql("TABLE t") == [(1,)]
     eventually(lambda: b.sql("TABLE t") == [(1,)])
     waiting.close()
+
+
+def test_the_gate_does_not_stop_the_crash_recovery_before_a_rewind(agents):
+    cluster, a, b, c = start_three(agents)
+    for node in (b, c):
+        node.lose_power()
+    a.sql("SET synchronous_commit = local; INSERT INTO t VALUES (1)")
+    psutil.Process(a.postmaster).kill()
+    eventually(lambda: "clients are kept out" in a.log)
+    a.lose_power()
+    cluster.etcdctl("del", "/service/demo/leader")  # as its lease would, in time
+    b.start(), c.start()
+    cluster.leader()
+    a.start()
+    cluster.wait_whole()
+    assert "rewound to" in a.log and "Rejoin: postgres failed" not in a.log
+
+
+def test_a_session_from_before_the_gate_closed_does_not_outlast_it(agents):
+    cluster, a, b, c = start_three(agents)
+    for node in (b, c):
+        node.lose_power()
+    cluster.ha("pause", "--no-wait", "--yes")
+    eventually(lambda: a.status().get("pause"))
+    psutil.Process(a.postmaster).kill()
+    eventually(lambda: not cluster.key("leader"))
+    assert a.http("/restart", "POST", {})[0] == 200  # in a pause, as an ordinary standby
+    with a.connect() as session:
+        cluster.ha("resume", "--no-wait", "--yes")
+        eventually(lambda: "clients are kept out" in a.log)
+        with pytest.raises(psycopg.OperationalError):
+            session.execute("TABLE t")

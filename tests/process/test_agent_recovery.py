@@ -70,17 +70,16 @@ def test_paused_replay_and_a_blocking_query_do_not_hold_up_a_promotion(agents):
 
 
 def test_a_hung_restore_command_does_not_hold_up_a_promotion(agents, tmp_path):
-    hang = tmp_path / "hang"
-    restore = f"if test -e {hang}; then sleep 600; fi; false"
-    cluster = agents({"postgresql": {"recovery_conf": {"restore_command": restore}}})
+    restore = {"recovery_conf": {"restore_command": "sleep 600"}}
+    cluster = agents({"postgresql": restore, "synchronous_mode": False})
     a, b = cluster.start("a", "b")
     a.sql("CREATE TABLE t AS SELECT 1 AS n")
-    hang.touch()
-    b.sql("SELECT pg_reload_conf()")
-    psutil.Process(b.value("SELECT pid FROM pg_stat_wal_receiver")).terminate()
+    eventually(lambda: b.value("SELECT to_regclass('t')"))
+    b.edit({"tags": {"nostream": True}})  # one that streams does not run the command at all
+    b.process.send_signal(signal.SIGHUP)
     eventually(lambda: b.sql("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'RestoreCommand'"))
-    a.stop(signal.SIGKILL)
-    a.destroy()
+    a.lose_power()
+    cluster.etcdctl("del", "/service/demo/leader")  # as its lease would, in time
     assert cluster.leader(other_than=a).sql("TABLE t") == [(1,)]
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from ha.core.actions import Admit, Stop
 from ha.core.cluster import ROSTER, Roster
+from ha.core.settings import SyncMode
 from lab.simulator.network import ETCD
 from tests.support.simulation import cluster, commits_on, kinds, tag, wait_for, writers
 
@@ -70,6 +71,22 @@ def test_voters_that_cannot_reach_the_primary_take_over_in_three_seconds():
     world.network.cut("a", "b", "c")
     assert not acknowledges(world, 1.7)
     wait_for(world, lambda: commits_on(world, "b"), 1.1)
+
+
+@pytest.mark.parametrize("settings", [{"sync_mode": SyncMode.PRIORITY}, {"sync_node_count": 2}])
+def test_one_isolated_voter_is_replaced_and_not_handed_the_lead(settings):
+    world = strict(**settings)
+    voter = min(world.etcd.view.sync.voters)
+    world.network.cut(voter, *world.hosts)
+    world.loop.run(5)
+    assert acknowledges(world, 1) and Stop not in kinds(world, "a")
+
+
+def test_a_sole_voter_takes_over_if_it_reaches_another_standby():
+    world = strict(sync_mode=SyncMode.PRIORITY)
+    [voter] = world.etcd.view.sync.voters
+    world.network.cut("a", "b", "c")
+    wait_for(world, lambda: commits_on(world, voter), 4)
 
 
 def test_a_short_cut_moves_nothing():

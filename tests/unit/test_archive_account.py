@@ -29,6 +29,7 @@ def archiver(timeline, *forks, position=0):
         ),
         (archiver(3, (1, 55), (2, 58)), Archived(2, 55, 50, True), [history_of(2)]),
         (archiver(4, (1, 55)), Archived(1, 0, 50), [history_of(2), history_of(3)]),
+        (archiver(4, (1, 55)), None, [history_of(2), history_of(3)]),
         (archiver(3, (1, 75)), Archived(2, 55, 90), [(1, 50, 70)]),
     ],
     ids=[
@@ -40,6 +41,7 @@ def archiver(timeline, *forks, position=0):
         "a leader that published nothing",
         "a timeline shorter than a segment",
         "skipped numbers",
+        "skipped numbers and no account",
         "a timeline that was given up",
     ],
 )
@@ -56,9 +58,10 @@ def test_the_position_goes_back_from_a_fork_that_was_archived():
 
 def test_a_standby_keeps_its_backlog_with_room_to_grow_up_to_the_limit():
     for behind in range(5000):
-        kept = wal_to_keep(behind, 100, 4000)
+        kept = wal_to_keep(behind, 0, 100, 4000)
         assert 100 <= kept <= 4000 and kept >= min(behind + 50, 4000)
-    assert wal_to_keep(50, 100, 4000) == wal_to_keep(9000, 100, 0) == 100
+    assert wal_to_keep(50, 0, 100, 4000) == wal_to_keep(9000, 0, 100, 0) == 100
+    assert wal_to_keep(9000, 9000, 100, 0) > 9100  # what no other node may have
 
 
 def test_ranges_behave_as_sets():
