@@ -11,7 +11,7 @@ from psycopg import pq
 from ha.config.model import PostgresConfig
 from ha.postgres.conninfo import Connection, connect
 from ha.postgres.control import read_control
-from ha.postgres.files import exists, write_file
+from ha.postgres.files import entries, exists, write_file
 from ha.postgres.lsn import (
     Span,
     format_lsn,
@@ -22,7 +22,8 @@ from ha.postgres.lsn import (
     shared_past,
 )
 from ha.postgres.programs import PostgresError, finish, readable, reporting
-from ha.postgres.wal import LocalWal, WalMissing
+from ha.postgres.segments import HISTORY
+from ha.postgres.wal import LocalWal, WalMissing, read_history
 
 _TIMEOUT_S = 10.0
 _SAMPLE_BYTES = 512
@@ -103,10 +104,29 @@ async def lacks_wal(pg: PostgresConfig, conn_url: str, source: Source, position:
 
 
 async def compare(wal: LocalWal, past: list[Span], conn_url: str) -> Divergence | None:
+    """For a stopped server. One that can follow the primary is rid of what would mislead it."""
     source = await ask_source(wal, conn_url)
     if not source.is_primary:  # until it is promoted, its timeline is not settled
         raise PostgresError("the leader has not been promoted yet")
-    return await _compare(wal, past, source.past, conn_url)
+    divergence = await _compare(wal, past, source.past, conn_url)
+    if divergence is None:
+        with reporting(f"write to {wal.directory}"):
+            await finish(_drop_dead_ends, wal, past[-1].timeline, source.past)
+    return divergence
+
+
+def _drop_dead_ends(wal: LocalWal, current: int, theirs: list[Span]) -> None:
+    """A promotion that came to nothing may have left its history here, and no record.
+
+    Recovery aims at the newest history that it finds, and never fetches one that it has.
+    """
+    beginnings = [(span.timeline, span.begin) for span in theirs]
+    names = [path.name for path in entries(wal.directory) if HISTORY.fullmatch(path.name)]
+    for timeline in (int(name[:8], 16) for name in reversed(names)):
+        ours = [(s.timeline, s.begin) for s in lineage(read_history(wal.pg, timeline), timeline, 0)]
+        if timeline <= current or ours == beginnings[: len(ours)]:
+            return
+        wal.drop_timeline(timeline)
 
 
 async def _compare(
@@ -120,7 +140,7 @@ async def _compare(
     ours = past[len(shared) - 1]
     # Histories cannot tell two promotions apart that took the same number at the same position,
     # nor show a primary that lost WAL and wrote other WAL in its place. The bytes can.
-    opening, closing = _samples(common, wal.control.segment_bytes)
+    opening, closing = await asyncio.to_thread(_samples, wal, past, common)
     if await _differs(wal, past, conn_url, opening):
         twice = f"two promotions both chose timeline {common.timeline}"
         return Divergence(past, timeline, common.begin, twice)
@@ -137,17 +157,21 @@ async def _compare(
     return Divergence(past, timeline, common.end, obstacle)
 
 
-def _samples(span: Span, segment_bytes: int) -> tuple[Span | None, Span | None]:
-    """The first and last bytes of a span, each within one segment.
+def _samples(wal: LocalWal, past: list[Span], span: Span) -> tuple[Span | None, Span | None]:
+    """The first and last bytes that this node holds of a span, each within one segment.
 
     A promotion's first record holds the time, and every record a checksum and a link back.
     """
-    segment_end = span.begin - span.begin % segment_bytes + segment_bytes
-    opening_end = min(span.begin + _SAMPLE_BYTES, span.end, segment_end)
-    closing_begin = max(span.end - _SAMPLE_BYTES, span.begin, span.end - span.end % segment_bytes)
+    size, begin, end = wal.control.segment_bytes, span.begin, min(span.end, wal.held_until)
+    opening_end = min(begin + _SAMPLE_BYTES, end, begin - begin % size + size)
+    closing_begin = max(end - _SAMPLE_BYTES, end - end % size)
+    # After a switch, the rest of the segment is padding that this node may never have received.
+    if closing_begin == end and (page := wal.last_page(past, end)) is not None:
+        closing_begin, end = page, page + wal.control.page_bytes
+    closing_begin = max(closing_begin, begin)
     return (
-        Span(span.timeline, span.begin, opening_end) if 0 < span.begin < opening_end else None,
-        Span(span.timeline, closing_begin, span.end) if closing_begin < span.end else None,
+        Span(span.timeline, begin, opening_end) if 0 < begin < opening_end else None,
+        Span(span.timeline, closing_begin, end) if closing_begin < end else None,
     )
 
 

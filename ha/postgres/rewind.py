@@ -19,6 +19,7 @@ from ha.postgres.datadir import Kind, finish_filling, inspect, set_signal
 from ha.postgres.divergence import Diverged, Divergence, compare, local_wal
 from ha.postgres.files import SPARE, delete, entries, make_directory, write_file
 from ha.postgres.forks import Fork, save_fork
+from ha.postgres.lsn import Span
 from ha.postgres.postmaster import kill_leftovers, server_command, stale_lock_environment
 from ha.postgres.processes import require_stopped
 from ha.postgres.programs import (
@@ -48,6 +49,8 @@ _HOPELESS = re.compile(
     r"could not find redo location|references to invalid pages|invalid page in block|"
     r"record type is not recognized|full_page_writes\S? must be enabled"
 )
+# pg_rewind reads every directory, and this one is root's where pg_wal is a disk of its own.
+_LOST_AND_FOUND = re.compile(r"could not open directory \S*lost\+found")
 _NOT_RESTORED = re.compile("could not restore file")
 # These say nothing about the WAL that could not be read.
 _OF_THE_SYSTEM = re.compile(
@@ -110,10 +113,14 @@ async def _undo(wal: LocalWal, divergence: Divergence, conn_url: str, major: int
     if _never_replayed(wal, divergence, lsn):
         # pg_rewind would find nothing to do, and the next start would replay the fork.
         await finish(_clear_slots, pg)
-        await finish(wal.cut, control.timeline, lsn)
+        await finish(_cut_fork, wal, divergence.past, lsn)
         return saved[0]
     if await wal.reach(divergence.past, control.redo_lsn) < control.recovery_lsn:
         raise RewindImpossible("its pages are newer than the WAL that it holds")
+    # Before 16, pg_rewind takes this node's timeline from its last checkpoint alone.
+    recover = not control.clean or (major < 16 and control.checkpoint_timeline < control.timeline)
+    if recover and not await _recoverable(wal, divergence.past):
+        raise RewindImpossible("the WAL that crash recovery needs is damaged")
     if not control.logs_hints:
         raise RewindImpossible("the server ran with neither wal_log_hints nor data checksums")
     if linked := await asyncio.to_thread(_linked_data, pg):
@@ -124,7 +131,7 @@ async def _undo(wal: LocalWal, divergence: Divergence, conn_url: str, major: int
     needed = divergence.primary_timeline if major < 16 else 0
     checkpoint = asyncio.create_task(_await_checkpoint(pg, conn_url, needed))
     try:
-        if not control.clean:
+        if recover:
             await _recover(pg, control)
         await checkpoint
     finally:
@@ -136,14 +143,29 @@ async def _undo(wal: LocalWal, divergence: Divergence, conn_url: str, major: int
 
 def _never_replayed(wal: LocalWal, divergence: Divergence, fork_lsn: int) -> bool:
     """A standby that received WAL past the fork, but has none of it in its data files."""
-    control, last = wal.control, divergence.past[-1]
+    control = wal.control
     return (
         control.state in ("shut down in recovery", "in archive recovery")
-        and last.timeline == control.timeline
-        and last.begin < fork_lsn
+        and any(s.timeline == control.timeline and s.begin < fork_lsn for s in divergence.past)
         and control.checkpoint_lsn < fork_lsn
         and control.recovery_lsn <= fork_lsn
     )
+
+
+def _cut_fork(wal: LocalWal, past: list[Span], fork_lsn: int) -> None:
+    for span in reversed(past):
+        if span.begin < fork_lsn:
+            wal.cut(span.timeline, fork_lsn)
+            return
+        wal.drop_timeline(span.timeline)
+
+
+async def _recoverable(wal: LocalWal, past: list[Span]) -> bool:
+    """Asked beforehand: a recovery that ends early erases the signs of it from pg_control."""
+    control = wal.control
+    followed = [span for span in past if span.timeline <= control.timeline]
+    goal = max(control.recovery_lsn, control.checkpoint_lsn + 1)
+    return await wal.replays(followed, control.redo_lsn, goal)
 
 
 def _linked_data(pg: PostgresConfig) -> list[Path]:
@@ -164,7 +186,8 @@ async def _recover(pg: PostgresConfig, control: Control) -> None:
     """
     command = server_command(pg, control.minimums, "--single")
     command += ["--archive_mode=off", "--wal_keep_size=1000TB", "--lc_messages=C"]
-    command += ["--log_destination=stderr", "--max_slot_wal_keep_size=-1", pg.database]
+    command += ["--log_destination=stderr", "--max_slot_wal_keep_size=-1"]
+    command += ["--local_preload_libraries=", pg.database]  # which may be keeping clients out
     env = await asyncio.to_thread(stale_lock_environment, pg)
     try:
         await finish(_clear_slots, pg)
@@ -260,6 +283,8 @@ async def _flush_primary(pg: PostgresConfig, conn_url: str) -> None:
 
 
 def _judged(error: PostgresError) -> PostgresError:
+    if _LOST_AND_FOUND.search(str(error)):
+        return RewindImpossible(str(error))
     hopeless = _HOPELESS.search(str(error)) and not _OF_THE_SYSTEM.search(str(error))
     if hopeless and _NOT_RESTORED.search(str(error)):
         return ArchiveNeeded(str(error))
@@ -303,6 +328,7 @@ def _complete(pg: PostgresConfig, own: _OwnFiles, shared: SharedWal, touched: bo
     if touched:
         serverlogs.drop_copied(pg)
         shared.put_back()
+        shared.cut_fork()
     shared.release()
     serverlogs.put_back(pg)
     _clear_slots(pg)

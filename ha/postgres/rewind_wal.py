@@ -15,13 +15,14 @@ from ha.postgres.control import Control
 from ha.postgres.files import entries, exists, make_directory, remove_file, sync
 from ha.postgres.lsn import Span, range_of, whole_segments
 from ha.postgres.segments import SEGMENT, is_whole
+from ha.postgres.wal import LocalWal, read_history
 
 
 class SharedWal:
     """If the rewind fails halfway, the segments stay in the spool, and outlast the clone."""
 
     def __init__(self, pg: PostgresConfig, control: Control, past: list[Span], fork: int) -> None:
-        self._pg, self._control = pg, control
+        self._pg, self._control, self._fork = pg, control, fork
         shared = [Span(span.timeline, span.begin, min(span.end, fork)) for span in past]
         self._wanted = whole_segments(shared, control.segment_bytes)
         self._directory = pg.data_dir / "pg_wal"
@@ -61,6 +62,17 @@ class SharedWal:
             status = "ready" if kept.name in self._ready else "done"
             remove_file(status_of(pg, kept.name, "done"))
             status_of(pg, kept.name, status).touch(0o600)
+
+    def cut_fork(self) -> None:
+        """pg_rewind may leave this node's own segment in which the fork begins.
+
+        Recovery would replay it to its end whenever the new timeline's segment is not at hand.
+        """
+        wal = LocalWal(self._pg)
+        for switch in read_history(self._pg, wal.control.timeline):
+            if switch.lsn >= self._fork and (path := wal.segment(switch.timeline, switch.lsn)):
+                status_of(self._pg, path.name, "done").touch(0o600)  # the archive may have it whole
+                wal.cut(switch.timeline, switch.lsn)
 
     def release(self) -> None:
         """No link may outlive the rewind: PostgreSQL would recycle the file behind it."""

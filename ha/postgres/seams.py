@@ -15,12 +15,11 @@ from ha.config.model import PostgresConfig
 from ha.postgres.files import entries
 from ha.postgres.lsn import Switch, segment_name
 from ha.postgres.programs import reporting
-from ha.postgres.segments import HISTORY, SEGMENT
+from ha.postgres.segments import HISTORY, SEGMENT, is_page
 from ha.postgres.wal import read_history
 
 log = logging.getLogger(__name__)
 
-_PAGE_ADDRESS = struct.Struct("=8xQ")
 _PAGE_BYTES = struct.Struct("=36xI")  # in a segment's first page
 
 
@@ -63,14 +62,14 @@ def _fill(target: Path, source: Path, switch: int, segment_bytes: int) -> bool:
     first = switch - length
     with source.open("rb") as old, target.open("rb") as new:
         whole, present = old.read(length), new.read(length)
-    if whole == present or not _is_page(whole, first):
+    if whole == present or not is_page(whole, first):
         return False
     (page_bytes,) = _PAGE_BYTES.unpack_from(whole)
     missing = {}
     for at in range(0, length, page_bytes):
         right, found = whole[at : at + page_bytes], present[at : at + page_bytes]
-        unfinished = not _is_page(found, first + at) or right.startswith(found.rstrip(b"\0"))
-        if right != found and unfinished and _is_page(right, first + at):
+        unfinished = not is_page(found, first + at) or right.startswith(found.rstrip(b"\0"))
+        if right != found and unfinished and is_page(right, first + at):
             missing[at] = right
     if missing:  # a file from a read-only archive is complete, and cannot be opened like this
         with target.open("r+b") as new:
@@ -78,8 +77,3 @@ def _fill(target: Path, source: Path, switch: int, segment_bytes: int) -> bool:
                 os.pwrite(new.fileno(), page, at)
             os.fsync(new.fileno())
     return bool(missing)
-
-
-def _is_page(page: bytes, position: int) -> bool:
-    """Unwritten pages hold zeros, or a recycled file's earlier positions."""
-    return len(page) > _PAGE_ADDRESS.size and _PAGE_ADDRESS.unpack_from(page) == (position,)

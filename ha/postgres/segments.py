@@ -15,6 +15,7 @@ from ha.postgres.programs import reporting
 SEGMENT = re.compile("[0-9A-F]{24}")
 HISTORY = re.compile(r"[0-9A-F]{8}\.history")
 _SEGMENT_HEADER = struct.Struct("=8xQ8xQI4x")  # its position, the system, and its size
+_PAGE_ADDRESS = struct.Struct("=8xQ")
 _ALIGNMENT = 8
 _PAGE_HEADER_BYTES = 24
 _SEGMENT_HEADER_BYTES = 40
@@ -40,6 +41,11 @@ def is_whole(segment: Path, control: Control) -> bool:
         return False
     expected = segment_start(segment.name, size), int(control.system_id), size
     return length == size and _SEGMENT_HEADER.unpack(header) == expected
+
+
+def is_page(page: bytes, position: int) -> bool:
+    """Unwritten pages hold zeros, or a recycled file's earlier positions."""
+    return len(page) > _PAGE_ADDRESS.size and _PAGE_ADDRESS.unpack_from(page) == (position,)
 
 
 def record_end(

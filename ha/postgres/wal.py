@@ -2,11 +2,12 @@
 
 import asyncio
 import re
+import tempfile
 from pathlib import Path
 
 from ha.config.model import PostgresConfig
 from ha.postgres.control import Control, read_control
-from ha.postgres.files import entries, read_file, sync
+from ha.postgres.files import entries, read_file, remove_file, sync
 from ha.postgres.lsn import (
     Span,
     Switch,
@@ -21,12 +22,13 @@ from ha.postgres.programs import (
     BULK_TIMEOUT_S,
     ENGLISH,
     PostgresError,
+    finish,
     last_lines,
     program,
     reporting,
     run,
 )
-from ha.postgres.segments import SEGMENT, is_whole
+from ha.postgres.segments import SEGMENT, is_page, is_whole
 
 _NO_RECORD = re.compile(r"could not find a valid record|error in WAL record")
 
@@ -61,6 +63,7 @@ class LocalWal:
         self.control: Control = read_control(pg)
         self.directory = pg.data_dir / "pg_wal"
         self.unstarted_copy = self.control.unstarted_copy
+        self.held_until = _ENDLESS  # `past` lowers it for a copy that still waits for WAL
         self._names = {path.name for path in entries(self.directory)}
         timelines = {int(name[:8], 16) for name in self._names if SEGMENT.fullmatch(name)}
         self._histories = {
@@ -90,6 +93,14 @@ class LocalWal:
         except FileNotFoundError:
             return None
 
+    def last_page(self, past: list[Span], end: int) -> int | None:
+        """The last page that was written in the segment that ends here."""
+        step = self.control.page_bytes
+        for page in range(end - step, end - self.control.segment_bytes - 1, -step):
+            if is_page(self.read(past, page, page + step) or b"", page):
+                return page
+        return None
+
     def past_at(self, timeline: int, position: int) -> list[Span]:
         """The lineage of a running standby, whose reported timeline may trail its position."""
         for later, history in self._histories.items():
@@ -110,6 +121,8 @@ class LocalWal:
             if end is None and timeline == control.timeline > control.checkpoint_timeline:
                 end = begin  # it switched to this timeline and has no record on it yet
             if end is not None:
+                if control.inconsistent:
+                    self.held_until = end
                 return lineage(history, timeline, max(end, control.recovery_lsn))
         if self.unstarted_copy:
             end = max(control.checkpoint_lsn, control.recovery_lsn)
@@ -128,23 +141,42 @@ class LocalWal:
 
     async def reach(self, past: list[Span], start: int) -> int:
         """How far replay from `start` gets along this history with no WAL but the local."""
-        size = self.control.segment_bytes
-
-        def unbroken_run() -> list[Span]:
-            found: list[Span] = []
-            while True:
-                begin = found[-1].end if found else start
-                begun = [span.timeline for span in past if span.begin // size <= begin // size]
-                holders = [timeline for timeline in begun if self._is_whole(timeline, begin)]
-                if not holders:
-                    return found
-                found.append(Span(holders[-1], begin, begin - begin % size + size))
-
         # A long record may leave the last segments without the start of any.
-        for span in reversed(await asyncio.to_thread(unbroken_run)):
+        for span in reversed(await asyncio.to_thread(self._unbroken_run, past, start)):
             if end := await self._last_record_end(span.timeline, span.begin):
                 return end
         return start
+
+    async def replays(self, past: list[Span], start: int, goal: int) -> bool:
+        """Whether every record from `start` to `goal` is sound. Unlike `reach`, it reads all."""
+        size = self.control.segment_bytes
+        found = await asyncio.to_thread(self._unbroken_run, past, start)
+        spans = [span for span in found if span.begin < goal + size]
+        if not spans:
+            return False
+
+        def link(directory: Path) -> None:
+            for span in spans:  # pg_waldump reads the files of one timeline only
+                real = self.directory.absolute() / segment_name(span.timeline, span.begin, size)
+                (directory / segment_name(1, span.begin, size)).symlink_to(real)
+
+        with tempfile.TemporaryDirectory(prefix="ha-") as name:
+            await finish(link, Path(name))
+            end = await self._dump(Path(name), Span(1, start, spans[-1].end))
+        return end is not None and end >= goal
+
+    def _unbroken_run(self, past: list[Span], start: int) -> list[Span]:
+        size = self.control.segment_bytes
+        found: list[Span] = []
+        while True:
+            begin = found[-1].end if found else start
+            begun = [span.timeline for span in past if span.begin // size <= begin // size]
+            holders = [timeline for timeline in begun if self._is_whole(timeline, begin)]
+            if holders:
+                found.append(Span(holders[-1], begin, begin - begin % size + size))
+            # An earlier timeline's file lacks what follows the switch.
+            if not holders or holders[-1] != begun[-1]:
+                return found
 
     def _is_whole(self, timeline: int, lsn: int) -> bool:
         path = self.segment(timeline, lsn)
@@ -160,9 +192,10 @@ class LocalWal:
     async def _last_record_end(self, timeline: int, begin: int) -> int | None:
         # Without an end, pg_waldump waits five seconds for a next segment and reports nothing.
         span = Span(timeline, begin, await asyncio.to_thread(self._run_end, timeline, begin))
-        if span.end <= begin:
-            return None
-        command = waldump(self.pg, self.directory, span, self.control.segment_bytes)
+        return await self._dump(self.directory, span) if span.end > begin else None
+
+    async def _dump(self, directory: Path, span: Span) -> int | None:
+        command = waldump(self.pg, directory, span, self.control.segment_bytes)
         command.insert(1, "--stats")
         output = await run(command, timeout_s=BULK_TIMEOUT_S, env=ENGLISH, check=False)
         if match := re.search(r"WAL statistics between \S+ and (\S+):", output):
@@ -171,18 +204,27 @@ class LocalWal:
             return None
         raise PostgresError(f"pg_waldump failed: {last_lines(output.splitlines())}")
 
+    def drop_timeline(self, timeline: int) -> None:
+        """Only for one that was never replayed. With its history, recovery would aim at it."""
+        remove_file(self.directory / history_name(timeline))
+        self._drop_after(timeline, "")
+
     def cut(self, timeline: int, lsn: int) -> None:
-        """Drops the WAL after a position, last first. Only for WAL that was never replayed."""
+        """Drops a timeline's WAL after a position. Only for WAL that no data page has seen."""
         size = self.control.segment_bytes
-        last = segment_name(timeline, lsn, size)
-        for name in sorted(self._names, reverse=True):
-            if SEGMENT.match(name) and name > last:
-                (self.directory / name).unlink()
-                for status in (self.directory / "archive_status").glob(f"{name}.*"):
-                    status.unlink()
-        sync(self.directory)
+        self._drop_after(timeline, segment_name(timeline, lsn, size))
         if path := self.segment(timeline, lsn):
+            path.chmod(path.stat().st_mode | 0o200)  # a file from the archive may be read-only
             with path.open("r+b") as file:
                 file.seek(lsn % size)
                 file.write(bytes(size - lsn % size))
             sync(path)
+
+    def _drop_after(self, timeline: int, last: str) -> None:
+        """Last first, so that an interruption leaves no hole."""
+        for name in sorted(self._names, reverse=True):
+            if SEGMENT.match(name) and int(name[:8], 16) == timeline and name > last:
+                (self.directory / name).unlink()
+                for status in (self.directory / "archive_status").glob(f"{name}.*"):
+                    status.unlink()
+        sync(self.directory)
