@@ -184,11 +184,7 @@ def move_entries(sources: list[Path], destination: Path) -> None:
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
-            if source.is_dir() and not source.is_symlink():
-                shutil.copytree(source, target, symlinks=True, dirs_exist_ok=True)
-            else:
-                target.unlink(missing_ok=True)
-                shutil.copy2(source, target, follow_symlinks=False)
+            _copy_over(source, target)
             if not target.is_symlink():
                 sync_trees(target)
             sync(destination)
@@ -196,6 +192,18 @@ def move_entries(sources: list[Path], destination: Path) -> None:
     sync(destination)
     if sources:
         sync(sources[0].parent)
+
+
+def _copy_over(source: Path, target: Path) -> None:
+    """An interrupted move leaves links and read-only files, and some only in the target."""
+    if source.is_dir() and not source.is_symlink():
+        target.mkdir(mode=0o700, exist_ok=True)
+        for path in entries(source):
+            _copy_over(path, target / path.name)
+        shutil.copystat(source, target)
+    else:
+        target.unlink(missing_ok=True)
+        shutil.copy2(source, target, follow_symlinks=False)
 
 
 def _point(link: Path, target: Path) -> None:

@@ -42,6 +42,7 @@ from ha.postgres.statedir import (
 log = logging.getLogger(__name__)
 
 _QUERY_TIMEOUT_S = 3.0
+_SOURCE_TIMEOUT_S = 30.0  # for pg_basebackup, which cannot do without the source anyway
 _DISK_POLL_S = 0.2
 _NO_ROOM = "no-room.json"
 _STAGE = "pgsql_tmp.ha-clone"
@@ -99,7 +100,10 @@ async def _attempt(
     outside = wal_directories(method.options)
     if conn_url:
         outside += await _tablespaces(pg, conn_url, method)
-    await finish(begin_filling, pg, "clone" if empty else "restore", outside)
+    # A restore may link pg_wal to the directory that another method needs to find empty.
+    others = [path for other in pg.clone_methods for path in wal_directories(other.options)]
+    fillable = list(dict.fromkeys([*outside, *others]))
+    await finish(begin_filling, pg, "clone" if empty else "restore", fillable)
     places = [pg.data_dir, *outside]
     try:
         await _copy(pg, command, env, places)
@@ -208,16 +212,20 @@ async def _tablespaces(pg: PostgresConfig, conn_url: str, method: Method) -> lis
     pg_basebackup fills them before it links them, so after an interruption nothing else would
     say which directories are in the next attempt's way.
     """
+    timeout_s = _QUERY_TIMEOUT_S if method.command else _SOURCE_TIMEOUT_S
     try:
         # Without an encoding, a SQL_ASCII database gives bytes.
         async with connect(
-            pg, pg.rewind, conn_url, timeout_s=_QUERY_TIMEOUT_S, client_encoding="UTF8"
+            pg, pg.rewind, conn_url, timeout_s=timeout_s, client_encoding="UTF8"
         ) as connection:
             cursor = await connection.execute(
                 "SELECT pg_tablespace_location(oid) FROM pg_tablespace"
             )
             locations = [row[0] for row in await cursor.fetchall()]
     except PostgresError as error:
+        # A timeout passes. A refusal may last: pg_hba.conf need admit only replication.
+        if error.__cause__ is None and not method.command:
+            raise
         log.debug("cannot list the source's tablespaces: %s", error)
         return []
     split = (option.split("=", 2) for option in method.options)

@@ -140,7 +140,8 @@ def abandon_filling(pg: PostgresConfig) -> None:
             for path in contents_of(directory):
                 for part in contents_of(path) if path in mounts else [path]:
                     delete(part)
-        sync(pg.data_dir)
+            for emptied in filter(exists, (*mounts, directory)):  # each may be on its own disk
+                sync(emptied)
     unmark(pg)
 
 

@@ -128,6 +128,8 @@ def walk(root: Path) -> Iterator[Path]:
     if root.is_dir():
         with os.scandir(root) as found:
             for entry in found:
+                if entry.name == "lost+found" and not os.access(entry, os.R_OK):
+                    continue  # the file system's own, at the top of a mount
                 if entry.is_dir(follow_symlinks=False):
                     yield from walk(Path(entry))
                 elif entry.is_file(follow_symlinks=False):
@@ -140,7 +142,7 @@ def sync_trees(*roots: Path) -> None:
 
     def sync_share(first: int) -> None:
         for path in paths[first::_SYNC_THREADS]:
-            with suppress(PermissionError):  # such as lost+found: not written by us
+            with suppress(PermissionError):  # not written by us
                 sync(path)
 
     with ThreadPoolExecutor(_SYNC_THREADS) as pool:

@@ -242,6 +242,7 @@ async def _pg_rewind(pg: PostgresConfig, conn_url: str, shared: SharedWal) -> No
         await finish(_put_back, own)
         await finish(serverlogs.put_back, pg)
         if not touched:
+            await finish(shared.drop_half_restored)
             await finish(shared.release)
             await finish(unmark, pg)
         if isinstance(error, PostgresError):

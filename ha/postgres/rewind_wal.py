@@ -28,10 +28,11 @@ class SharedWal:
         self._directory = pg.data_dir / "pg_wal"
         self._added: list[Path] = []
         self._ready: set[str] = set()
+        self._held: set[Path] = set()
 
     def protect(self) -> None:
         pg, control = self._pg, self._control
-        self._ready = set(ready_files(pg))
+        self._ready, self._held = set(ready_files(pg)), set(entries(self._directory))
         directory = spool.make_spool(pg)
         # Newest first, in case they must be copied and not all fit.
         for path in reversed(entries(self._directory)):
@@ -73,6 +74,12 @@ class SharedWal:
             if switch.lsn >= self._fork and (path := wal.segment(switch.timeline, switch.lsn)):
                 status_of(self._pg, path.name, "done").touch(0o600)  # the archive may have it whole
                 wal.cut(switch.timeline, switch.lsn)
+
+    def drop_half_restored(self) -> None:
+        """pg_rewind restores straight into pg_wal, and would next take the stump for the WAL."""
+        for path in set(entries(self._directory)) - self._held if self._held else ():
+            if SEGMENT.fullmatch(path.name) and not is_whole(path, self._control):
+                remove_file(path)
 
     def release(self) -> None:
         """No link may outlive the rewind: PostgreSQL would recycle the file behind it."""

@@ -7,9 +7,10 @@ import pytest
 from ha.config.model import Method
 from ha.postgres.clone import clone
 from ha.postgres.control import read_control
+from ha.postgres.datadir import finish_filling
 from ha.postgres.divergence import diverged
 from ha.postgres.programs import PostgresError, program
-from ha.postgres.rewind import RewindImpossible, rewind
+from ha.postgres.rewind import ArchiveNeeded, RewindImpossible, rewind
 from ha.postgres.wal import LocalWal
 from tests.process.test_postgres_rewind import assert_follows, end_of_wal, fork
 from tests.support.postgres import script, until
@@ -127,3 +128,53 @@ async def test_a_method_whose_copy_is_of_no_use_gives_way_to_the_next(servers, t
     assert (tmp_path / "runs").read_text() == "\n\n"
     aside = [path.name for path in (tmp_path / "b/data.ha/aside").iterdir()]
     assert len(aside) == 1 and aside[0].endswith(".partial")
+
+
+async def test_a_lost_and_found_that_only_root_may_read_calls_for_a_clone_that_works(servers):
+    a, b = await servers.pair()
+    await fork(a, b, "INSERT INTO t VALUES (100)")
+    closed = a.pg.data_dir / "pg_wal/lost+found"
+    closed.mkdir(mode=0)
+    try:
+        with pytest.raises(RewindImpossible, match="lost"):
+            await rewind(a.pg, b.url)
+        finish_filling(a.pg)
+    finally:
+        closed.rmdir()
+
+
+async def test_a_source_that_is_slow_to_list_its_tablespaces_is_not_taken_to_have_none(
+    servers, monkeypatch
+):
+    monkeypatch.setattr("ha.postgres.clone._SOURCE_TIMEOUT_S", 0.5)
+    a, b = await servers.primary(), servers.empty("b")
+    b.change(bin_names={"pg_basebackup": "/bin/false"})
+    with a.connect() as session:
+        session.execute("BEGIN; LOCK pg_tablespace")
+        with pytest.raises(PostgresError, match="did not answer"):
+            await clone(b.config, a.url)
+
+
+async def test_what_a_failed_method_left_does_not_block_the_next_ones_wal_directory(
+    servers, tmp_path
+):
+    a, b = await servers.primary(), servers.empty("b")
+    wal = tmp_path / "wal"
+    restore = f"mkdir -p {wal}/archive_status; ln -s {wal} {b.pg.data_dir}/pg_wal; exit 1"
+    failing = Method("restore", (script(tmp_path / "restore", restore),))
+    b.change(clone_methods=(failing, Method("basebackup", options=(f"--waldir={wal}",))))
+    await clone(b.config, a.url)
+    assert (b.pg.data_dir / "pg_wal").resolve() == wal
+
+
+async def test_what_a_failed_restore_command_left_does_not_pass_for_wal(servers, tmp_path):
+    a, b = await servers.pair()
+    first = a.sql("SELECT pg_walfile_name(pg_current_wal_lsn())")
+    await fork(a, b, FILL, mode="fast")
+    (a.pg.data_dir / "pg_wal" / first).rename(tmp_path / "away")
+    a.change(recovery_conf={"restore_command": f"cat {tmp_path}/%f >%p"})
+    with pytest.raises(ArchiveNeeded):
+        await rewind(a.pg, b.url)
+    (tmp_path / "away").rename(tmp_path / first)
+    await rewind(a.pg, b.url)
+    await assert_follows(a, b)

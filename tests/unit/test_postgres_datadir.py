@@ -180,6 +180,9 @@ mount(pg.data_dir, "-t", "tmpfs", "-o", "size=2m", "none")
 fill(pg.data_dir / "base/table", 600_000)
 mark(pg, "move", (), "000001-diverged")
 fill(root / "a/data.ha/aside/000001-diverged/data/base/table", 500_000)
+for top in (pg.data_dir, root / "a/data.ha/aside/000001-diverged/data"):
+    (top / "pg_tblspc").mkdir()
+    (top / "pg_tblspc/16384").symlink_to(outside / "space")
 assert (move_aside(pg, "diverged") / "base/table").stat().st_size == 600_000
 """
 
