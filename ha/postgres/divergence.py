@@ -116,17 +116,24 @@ async def compare(wal: LocalWal, past: list[Span], conn_url: str) -> Divergence 
 
 
 def _drop_dead_ends(wal: LocalWal, current: int, theirs: list[Span]) -> None:
+    for timeline in dead_ends(wal, current, theirs):
+        wal.drop_timeline(timeline)
+
+
+def dead_ends(wal: LocalWal, current: int, theirs: list[Span]) -> list[int]:
     """A promotion that came to nothing may have left its history here, and no record.
 
     Recovery aims at the newest history that it finds, and never fetches one that it has.
     """
     beginnings = [(span.timeline, span.begin) for span in theirs]
     names = [path.name for path in entries(wal.directory) if HISTORY.fullmatch(path.name)]
+    found = []
     for timeline in (int(name[:8], 16) for name in reversed(names)):
         ours = [(s.timeline, s.begin) for s in lineage(read_history(wal.pg, timeline), timeline, 0)]
         if timeline <= current or ours == beginnings[: len(ours)]:
-            return
-        wal.drop_timeline(timeline)
+            break
+        found.append(timeline)
+    return found
 
 
 async def _compare(

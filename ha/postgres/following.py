@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ha.core.actions import Follow
 from ha.core.local import Local, Role
-from ha.postgres.divergence import Diverged, Source, ask_source, compare_running
+from ha.postgres.divergence import Diverged, Source, ask_source, compare_running, dead_ends
 from ha.postgres.programs import PostgresError
 from ha.postgres.server import Server, Wiring
 from ha.postgres.sight import waits_out_delay
@@ -46,6 +46,10 @@ async def _verify(server: Server, action: Follow, attached: bool) -> int:
             await asyncio.sleep(5 * POLL_S)
     if attached and local.drained and not local.streaming:
         wal = await asyncio.to_thread(LocalWal, pg)
+        dead = await asyncio.to_thread(dead_ends, wal, local.timeline, source.past)
+        if dead and source.is_primary and server.postmaster:
+            await server.postmaster.stop("fast", SETTLE_TIMEOUT_S)  # a rejoin drops the history
+            raise PostgresError(f"restarting PostgreSQL, which aims at the lost timeline {dead[0]}")
         await _check_supply(server, wal, url, source, local.position)
     return source.past[-1].end
 
@@ -73,7 +77,14 @@ async def _check_supply(
     if postmaster is None:
         raise PostgresError("PostgreSQL has stopped")
     fetching = await asyncio.to_thread(postmaster.runs_command, "startup")
-    progress = wal.control.recovery_lsn
+    replaying = await asyncio.to_thread(postmaster.replayed_segment)
+    if (
+        source.is_primary
+        and replaying
+        and server.supply.is_never_consistent(wal, source, replaying)
+    ):
+        raise Diverged("the source's WAL does not hold the end of this backup", beyond_repair=True)
+    progress = wal.control.recovery_lsn, replaying
     wanted = await server.supply.archive_filter(wal, url, source, position, progress, fetching)
     if wanted != server.wiring.archive_filter:
         await server.write(replace(server.wiring, archive_filter=wanted))

@@ -36,6 +36,7 @@ from ha.postgres.programs import (
     readable,
     reporting,
 )
+from ha.postgres.segments import SEGMENT
 
 # On the command line of the server that `initialize` runs for itself.
 PRIVATE = "--cluster_name=ha-private"
@@ -202,6 +203,11 @@ class Postmaster:
 
     def sends_wal(self) -> bool:
         return bool(self._titled("walsender"))
+
+    def replayed_segment(self) -> str | None:
+        """The segment that recovery reads or waits for, unless `update_process_title` is off."""
+        found = SEGMENT.search(" ".join(self._titled("startup").values()))
+        return found[0] if found else None
 
     def archiver_runs(self) -> bool:
         return bool(self._titled("archiver"))

@@ -12,7 +12,7 @@ from ha import clock
 from ha.core.local import Local, Role
 from ha.postgres.conf import restore_command
 from ha.postgres.divergence import Diverged, Source, copy_histories, lacks_wal
-from ha.postgres.lsn import format_lsn, segment_name
+from ha.postgres.lsn import format_lsn, segment_name, segment_start
 from ha.postgres.programs import PostgresError
 from ha.postgres.statedir import unproven_clone
 from ha.postgres.wal import LocalWal
@@ -32,6 +32,8 @@ class Supply:
     _working_since: float | None = None
     _proven: bool = False
     _rewind_since: float | None = None
+    _source_end: int = 0  # when it was first asked
+    _passed_at: float | None = None
 
     def proves_clone(self, local: Local, nostream: bool) -> bool:
         """True once. A WAL receiver also says "streaming" just before it is refused."""
@@ -49,6 +51,15 @@ class Supply:
         now = clock.now()
         self._rewind_since = self._rewind_since or now
         return now > self._rewind_since + _REWIND_PATIENCE_S
+
+    def is_never_consistent(self, wal: LocalWal, source: Source, replaying: str) -> bool:
+        """A backup that ended inside a fork replays all of the source's WAL, and stays closed."""
+        now, size = clock.now(), wal.control.segment_bytes
+        self._source_end = self._source_end or source.past[-1].end
+        if not wal.control.inconsistent or segment_start(replaying, size) <= self._source_end:
+            return False
+        self._passed_at = self._passed_at or now
+        return now > self._passed_at + _PROOF_S
 
     async def archive_filter(
         self,

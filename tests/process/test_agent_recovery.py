@@ -1,5 +1,6 @@
 """A primary that is sick or merely busy, and standbys that are hard to promote or to mend."""
 
+import shutil
 import signal
 from contextlib import ExitStack
 
@@ -9,6 +10,7 @@ import pytest
 
 from ha.postgres.lsn import format_lsn, parse_history, parse_lsn, segment_name
 from tests.support.agents import eventually
+from tests.support.archive import SMALL_WAL
 
 
 def kill_postmaster(node):
@@ -185,3 +187,47 @@ def test_a_half_streamed_first_segment_of_a_timeline_hides_no_commit(agents, res
     b.process.send_signal(signal.SIGCONT)
     assert cluster.leader(other_than=a).value("SELECT count(*) FROM t") == 50001
     assert "completed the WAL segment" in b.log and "PANIC" not in b.log
+
+
+def test_a_running_standby_that_aims_at_a_lost_timeline_streams_again(agents):
+    cluster = agents()
+    a, b, c = cluster.start("a", "b", "c")
+    c.process.send_signal(signal.SIGSTOP)
+    a.sql("CREATE TABLE t ()")
+    a.process.kill()
+    b.process.send_signal(signal.SIGSTOP)
+    end = lose_primary_unseen(a, c)
+    beyond = format_lsn(parse_lsn(end) + 4096)
+    (c.data / "pg_wal/00000002.history").write_text(f"1\t{beyond}\tno recovery target specified\n")
+    eventually(lambda: "new target timeline is 2" in c.log)
+    cluster.etcdctl("put", "/service/demo/failover", '{"leader": "a", "member": "b"}')
+    for node in (b, c):
+        node.process.send_signal(signal.SIGCONT)
+    assert cluster.leader(other_than=a) is b
+    b.sql("INSERT INTO t DEFAULT VALUES")
+    eventually(lambda: c.sql("TABLE t"))
+    assert c.log.count("INFO: cloning") == 1
+
+
+def test_a_backup_that_never_becomes_consistent_gives_way_to_the_next_method(agents, tmp_path):
+    """The copy is made inside a backup that is never ended, as if its end were in a fork."""
+    cluster = agents(shared=SMALL_WAL)
+    (a,) = cluster.start("a")
+    copy = tmp_path / "copy"
+    with a.connect() as session:
+        begin = session.execute("SELECT pg_backup_start('x', true)::text").fetchone()[0]
+        shutil.copytree(a.data, copy, ignore=shutil.ignore_patterns("pgsql_tmp*", "postmaster.*"))
+    checkpoint, segment = a.sql(
+        "SELECT checkpoint_lsn::text, redo_wal_file FROM pg_control_checkpoint()"
+    )[0]
+    (copy / "backup_label").write_text(
+        f"START WAL LOCATION: {begin} (file {segment})\nCHECKPOINT LOCATION: {checkpoint}\n"
+        "BACKUP METHOD: streamed\nBACKUP FROM: primary\n"
+    )
+    b = cluster.add("b")
+    method = {"command": f"cp -aT {copy} '{b.data}'", "no_params": True}
+    b.edit({"postgresql": {"create_replica_methods": ["copy", "basebackup"], "copy": method}})
+    b.start()
+    switch = "SELECT pg_logical_emit_message(false, 'x', 'y'), pg_switch_wal(), pg_sleep(0.3)"
+    eventually(lambda: a.sql(switch) and "does not hold the end of this backup" in b.log)
+    cluster.wait_whole()
