@@ -37,7 +37,9 @@ def keep_gate(turn: Turn, tenure: Tenure) -> None:
         tenure.resumed = turn.now, local.position
     since, position = tenure.resumed
     turn.look_eagerly(since)
-    if sync is None or not needs_gate(state):
+    # A clean start with no voter, such as a new cluster's first, is gated only while it starts up.
+    alone = tenure.stopped_cleanly and sync is not None and not sync.voters
+    if sync is None or alone or not needs_gate(state):
         turn.do(Admit(reason="admitting clients: no other node could be elected"))
         return
     holders = [

@@ -78,6 +78,7 @@ def _become_primary(turn: Turn, tenure: Tenure) -> None:
     names = voters.names_to_start_with(state, tenure)
     gated = admission.starts_gated(state, tenure)
     if local.pid is None:
+        tenure.stopped_cleanly = local.position is not None
         if local.position is None:
             reason = "starting PostgreSQL in recovery"
             launch(turn, StartStandby(True, gated, undelay=True, reason=reason))

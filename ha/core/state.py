@@ -105,6 +105,7 @@ class Tenure:
     proof: tuple[StandbyNames, int] | None = None  # a position read under these names
     starved: bool = False
     writes_wait: bool = False
+    stopped_cleanly: bool = False
     resumed: tuple[float, int] | None = None  # when a gated server came up, and at what position
     request_since: float | None = None
     status_at: float = NEVER

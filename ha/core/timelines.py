@@ -36,6 +36,8 @@ def _promotion_is_near(turn: Turn) -> bool:
 def _witness(state: State) -> Range | None:
     """A file that the archive has. One that cannot give it says "no such file" to everything."""
     archived = state.view.status.archived
+    if state.timelines.highest:
+        return history_of(state.timelines.highest)
     if archived is None:
         return None
     if archived.timeline > 1 and not archived.history_pending:

@@ -6,6 +6,7 @@ import pwd
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import psycopg
@@ -30,6 +31,7 @@ from ha.postgres.datadir import (
 from ha.postgres.files import make_directory, read_file, remove_file, write_file
 from ha.postgres.postmaster import PRIVATE, Postmaster, kill_leftovers, server_command
 from ha.postgres.programs import BULK_TIMEOUT_S, PostgresError, finish, program, reporting, run
+from ha.postgres.twophase import drop_future_state_files
 
 _POLL_S = 0.01
 _REWIND_FUNCTIONS = (
@@ -65,6 +67,7 @@ async def initialize(config: Config) -> None:
             private = Path(name)
             await _fill(config, bootstrap.method, private)
             await finish(_configure, pg, bootstrap, private)
+            await drop_future_state_files(_with_own_archive(pg, private))
             async with _private_server(pg, private) as conninfo:
                 await _create_roles(pg, conninfo)
                 if bootstrap.post_bootstrap:
@@ -110,6 +113,12 @@ def _configure(pg: PostgresConfig, bootstrap: BootstrapConfig, private: Path) ->
     included = {"include": str(pg.config_dir / MAIN)}
     write_file(private / MAIN, render(included | recovery | {"recovery_target_action": "promote"}))
     write_file(private / "pg_hba.conf", "local all all trust\n")
+
+
+def _with_own_archive(pg: PostgresConfig, private: Path) -> PostgresConfig:
+    """A restored backup's WAL is in the archive of the cluster that it was taken from."""
+    command = read_settings(private / MAIN).get("restore_command", "")
+    return replace(pg, recovery_conf={"restore_command": command})
 
 
 def _write_first_hba(pg: PostgresConfig, bootstrap: BootstrapConfig) -> None:

@@ -33,6 +33,7 @@ class Control:
     checkpoint_lsn: int
     checkpoint_timeline: int
     redo_lsn: int
+    next_xid: int  # with its epoch; of pg_control's own checkpoint, whatever a backup_label says
     recovery_lsn: int  # no page on disk of a standby is newer than this
     recovery_timeline: int
     segment_bytes: int
@@ -99,12 +100,14 @@ def parse_control(output: str) -> Control:
         return int(text(label, shape))
 
     checksums = text("Data page checksum version") != "0"
+    epoch, xid = text("Latest checkpoint's NextXID", "[0-9]{1,10}:[0-9]{1,10}").split(":")
     return Control(
         system_id=text("Database system identifier", "[0-9]{10,20}"),
         state=text("Database cluster state"),
         checkpoint_lsn=parse_lsn(text("Latest checkpoint location")),
         checkpoint_timeline=number("Latest checkpoint's TimeLineID"),
         redo_lsn=parse_lsn(text("Latest checkpoint's REDO location")),
+        next_xid=int(epoch) << 32 | int(xid),
         recovery_lsn=parse_lsn(text("Minimum recovery ending location")),
         recovery_timeline=number("Min recovery ending loc's timeline"),
         segment_bytes=number("Bytes per WAL segment", _SIZE),

@@ -100,7 +100,7 @@ async def lacks_wal(pg: PostgresConfig, conn_url: str, source: Source, position:
     holder = next((span for span in source.past if span.begin <= position < span.end), None)
     if holder is None:
         return False
-    return await _fetch(pg, conn_url, Span(holder.timeline, position, position + 1)) is None
+    return await fetch_wal(pg, conn_url, Span(holder.timeline, position, position + 1)) is None
 
 
 async def compare(wal: LocalWal, past: list[Span], conn_url: str) -> Divergence | None:
@@ -189,11 +189,11 @@ async def _differs(wal: LocalWal, past: list[Span], conn_url: str, sample: Span 
     ours = await asyncio.to_thread(wal.read, past, sample.begin, sample.end)
     if not ours:
         return False
-    theirs = await _fetch(wal.pg, conn_url, sample)
+    theirs = await fetch_wal(wal.pg, conn_url, sample)
     return theirs is not None and theirs != ours
 
 
-async def _fetch(pg: PostgresConfig, conn_url: str, span: Span) -> bytes | None:
+async def fetch_wal(pg: PostgresConfig, conn_url: str, span: Span) -> bytes | None:
     async with _replication(pg, conn_url) as connection:
         return await _stream(connection.pgconn, span)
 

@@ -27,6 +27,7 @@ from ha.postgres.statedir import note_clone, unproven_clone
 from ha.postgres.steering import checkpoint
 from ha.postgres.supply import Supply
 from ha.postgres.timelines import complete_histories, drop_unused_placeholders
+from ha.postgres.twophase import drop_future_state_files
 from ha.postgres.wal import LocalWal
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ _POLL_S = 0.02
 _STARTS_OF_A_CLONE = 5
 
 
-async def start_standby(server: Server, wiring: Wiring) -> None:
+async def start_standby(server: Server, wiring: Wiring, source: str | None = None) -> None:
     pg = server.pg
     await finish(write_pgpass, pg)
     await finish(server.retention.keep_all, pg)
@@ -48,6 +49,7 @@ async def start_standby(server: Server, wiring: Wiring) -> None:
     await finish(mend_seams, pg)
     await finish(serverlogs.put_back, pg)
     await finish(archive_commands.sweep, pg)
+    await drop_future_state_files(pg, source)
     await server.launch(standby=True)
 
 
@@ -72,7 +74,7 @@ async def start_primary(
 
 async def rejoin(server: Server, action: Rejoin) -> None:
     pg, url = server.pg, action.leader.conn_url
-    await server.write(replace(server.wiring, gated=False))  # crash recovery reads these files
+    await server.write(server.wiring)  # crash recovery reads these files
     await finish(drop_unused_placeholders, pg)
     await finish(mend_seams, pg)
     try:
@@ -91,7 +93,7 @@ async def rejoin(server: Server, action: Rejoin) -> None:
             wiring, archive_filter=await Supply().archive_filter(wal, url, source, needed)
         )
         await finish(_count_start, pg)
-    await start_standby(server, wiring)
+    await start_standby(server, wiring, url)
 
 
 async def _undo_fork(server: Server, action: Rejoin) -> None:

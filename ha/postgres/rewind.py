@@ -33,6 +33,7 @@ from ha.postgres.programs import (
 )
 from ha.postgres.rewind_wal import SharedWal
 from ha.postgres.statedir import mark, unmark
+from ha.postgres.twophase import drop_future_state_files
 from ha.postgres.wal import LocalWal, WalMissing
 
 log = logging.getLogger(__name__)
@@ -191,6 +192,7 @@ async def _recover(pg: PostgresConfig, control: Control) -> None:
     env = await asyncio.to_thread(stale_lock_environment, pg)
     try:
         await finish(_clear_slots, pg)
+        await drop_future_state_files(pg)
         await finish(set_signal, pg, None)  # a single-user server refuses to be a standby
         await run(command, timeout_s=BULK_TIMEOUT_S, env=env)
     except PostgresError as error:

@@ -48,24 +48,24 @@ def is_page(page: bytes, position: int) -> bool:
     return len(page) > _PAGE_ADDRESS.size and _PAGE_ADDRESS.unpack_from(page) == (position,)
 
 
+def past_page_header(position: int, segment_bytes: int, page_bytes: int) -> int:
+    if position % page_bytes:
+        return position
+    first_page = position % segment_bytes == 0
+    return position + (_SEGMENT_HEADER_BYTES if first_page else _PAGE_HEADER_BYTES)
+
+
 def record_end(
     pg: PostgresConfig, timeline: int, begin: int, segment_bytes: int, page_bytes: int
 ) -> int:
     """Where the record at or just after `begin` ends, by the length in its header."""
-
-    def past_header(position: int) -> int:
-        if position % page_bytes:
-            return position
-        first_page = position % segment_bytes == 0
-        return position + (_SEGMENT_HEADER_BYTES if first_page else _PAGE_HEADER_BYTES)
-
-    position = past_header(begin)
+    position = past_page_header(begin, segment_bytes, page_bytes)
     path = pg.data_dir / "pg_wal" / segment_name(timeline, position, segment_bytes)
     with reporting(f"read {path}"), path.open("rb") as segment:
         segment.seek(position % segment_bytes)
         left = int.from_bytes(segment.read(4), sys.byteorder)
     while left > 0:
-        position = past_header(position)
+        position = past_page_header(position, segment_bytes, page_bytes)
         on_page = min(left, page_bytes - position % page_bytes)
         position, left = position + on_page, left - on_page
     return position + -position % _ALIGNMENT

@@ -32,7 +32,7 @@ def test_a_cluster_of_three_waits_for_a_standby_until_the_dead_are_removed(agent
     waiting = begin_insert(a, 1)
     eventually(lambda: "writes wait for a standby" in a.log)
     assert a.sql(WAITING) and a.sql("TABLE t") == []
-    assert "ha member remove b c" in str(a.status()["ha"]["blocker"])
+    eventually(lambda: a.status()["ha"]["blocker"]["override"] == "ha member remove b c")
     b.start()
     eventually(lambda: a.sql("TABLE t") == [(1,)])
     b.lose_power()
@@ -43,7 +43,7 @@ def test_a_cluster_of_three_waits_for_a_standby_until_the_dead_are_removed(agent
 
 
 def test_a_failover_onto_a_lone_survivor_suspends_strict_mode_until_a_voter_returns(agents):
-    cluster, a, b, c = start_three(agents)
+    cluster, a, b, c = start_three(agents, failsafe_mode=False)
     for node in (a, c):
         node.lose_power()
     cluster.etcdctl("del", "/service/demo/leader")  # as its lease would, in time
@@ -86,33 +86,17 @@ def test_a_primary_that_resumes_admits_no_client_until_a_voter_has_its_wal(agent
     waiting.close()
 
 
-def test_the_gate_does_not_stop_the_crash_recovery_before_a_rewind(agents):
-    cluster, a, b, c = start_three(agents)
-    for node in (b, c):
-        node.lose_power()
-    a.sql("SET synchronous_commit = local; INSERT INTO t VALUES (1)")
-    psutil.Process(a.postmaster).kill()
-    eventually(lambda: "clients are kept out" in a.log)
-    a.lose_power()
-    cluster.etcdctl("del", "/service/demo/leader")  # as its lease would, in time
-    b.start(), c.start()
-    cluster.leader()
-    a.start()
-    cluster.wait_whole()
-    assert "rewound to" in a.log and "Rejoin: postgres failed" not in a.log
-
-
 def test_a_session_from_before_the_gate_closed_does_not_outlast_it(agents):
     cluster, a, b, c = start_three(agents)
     for node in (b, c):
         node.lose_power()
-    cluster.ha("pause", "--no-wait", "--yes")
+    cluster.ha("pause", "--no-wait")
     eventually(lambda: a.status().get("pause"))
     psutil.Process(a.postmaster).kill()
     eventually(lambda: not cluster.key("leader"))
     assert a.http("/restart", "POST", {})[0] == 200  # in a pause, as an ordinary standby
     with a.connect() as session:
-        cluster.ha("resume", "--no-wait", "--yes")
+        cluster.ha("resume", "--no-wait")
         eventually(lambda: "clients are kept out" in a.log)
         with pytest.raises(psycopg.OperationalError):
             session.execute("TABLE t")

@@ -73,7 +73,7 @@ def test_paused_replay_and_a_blocking_query_do_not_hold_up_a_promotion(agents):
 
 def test_a_hung_restore_command_does_not_hold_up_a_promotion(agents, tmp_path):
     restore = {"recovery_conf": {"restore_command": "sleep 600"}}
-    cluster = agents({"postgresql": restore, "synchronous_mode": False})
+    cluster = agents({"postgresql": restore, "synchronous_mode": False, "failsafe_mode": False})
     a, b = cluster.start("a", "b")
     a.sql("CREATE TABLE t AS SELECT 1 AS n")
     eventually(lambda: b.value("SELECT to_regclass('t')"))
@@ -231,3 +231,33 @@ def test_a_backup_that_never_becomes_consistent_gives_way_to_the_next_method(age
     switch = "SELECT pg_logical_emit_message(false, 'x', 'y'), pg_switch_wal(), pg_sleep(0.3)"
     eventually(lambda: a.sql(switch) and "does not hold the end of this backup" in b.log)
     cluster.wait_whole()
+
+
+@pytest.mark.parametrize("copied", [False, True], ids=["rewound", "restored"])
+def test_a_prepared_transaction_survives_a_copy_of_its_state_file(agents, tmp_path, copied):
+    """PostgreSQL 17 and later lose it by themselves."""
+    cluster = agents({"postgresql": {"parameters": {"max_prepared_transactions": 2}}})
+    a, b = cluster.start("a", "b")
+    a.sql("CREATE TABLE t (n int)")
+    a.hold_wal_senders()
+    a.sql("SET synchronous_commit = local; INSERT INTO t VALUES (0)")
+    a.lose_power()
+    with cluster.leader().connect() as session:
+        session.execute("SELECT pg_backup_start('x', true)")
+        b.sql("BEGIN; INSERT INTO t VALUES (1); PREPARE TRANSACTION 'p'")
+        b.sql("CHECKPOINT")
+        if copied:
+            shutil.rmtree(a.data)
+            shutil.copytree(
+                b.data,
+                a.data,
+                ignore=shutil.ignore_patterns("pgsql_tmp*", "postmaster.*", "?" * 24),
+            )
+        label = session.execute("SELECT labelfile FROM pg_backup_stop()").fetchone()[0]
+    if copied:
+        (a.data / "backup_label").write_text(label)
+    a.start()
+    cluster.wait_whole()
+    b.switch_to(a)
+    a.sql("COMMIT PREPARED 'p'")
+    assert a.sql("TABLE t") == [(1,)] and "cloning" not in a.log

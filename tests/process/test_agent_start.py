@@ -33,7 +33,7 @@ def test_one_of_three_creates_the_cluster_and_no_password_shows(agents):
     config = cluster.json("config")
     assert (config["synchronous_mode"], config["peer_lease"]) == ("quorum", 2)
     assert config["failsafe_mode"] and config["postgresql"]["use_pg_rewind"]
-    assert leader.log.count("INFO: Added ") == 4
+    assert leader.log.count("INFO: Added ") == 5
     assert leader.value("SELECT count(*) FROM pg_replication_slots WHERE active") == 2
     assert leader.sql("SELECT rolsuper FROM pg_roles WHERE rolname = 'rewind'") == [(False,)]
     assert not any("s3cr" in text for text in [*command_lines, *(node.log for node in nodes)])

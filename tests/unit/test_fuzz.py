@@ -337,6 +337,7 @@ Database system identifier:           7301234567890123456
 Database cluster state:               shut down
 Latest checkpoint location:           0/3000028
 Latest checkpoint's REDO location:    0/3000028
+Latest checkpoint's NextXID:          0:745
 Latest checkpoint's TimeLineID:       2
 Minimum recovery ending location:     0/0
 Min recovery ending loc's timeline:   0
