@@ -244,6 +244,7 @@ def test_a_prepared_transaction_survives_a_copy_of_its_state_file(agents, tmp_pa
     a.lose_power()
     with cluster.leader().connect() as session:
         session.execute("SELECT pg_backup_start('x', true)")
+        b.sql("SELECT pg_current_xact_id()")  # the very next one is dealt with rightly
         b.sql("BEGIN; INSERT INTO t VALUES (1); PREPARE TRANSACTION 'p'")
         b.sql("CHECKPOINT")
         if copied:
