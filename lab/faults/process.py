@@ -43,7 +43,9 @@ class Signalled(Fault):
         if unknown := set(names) - _FINDERS.keys():
             raise LabError(f"No process {unknown.pop()!r}: choose from {', '.join(_FINDERS)}.")
         find = " && ".join(_FINDERS[name] for name in names)
-        host.shell(f"({find}) >{self._record()}; kill -{self.SIGNAL} $(cat {self._record()}) || :")
+        # Not `cat >`: its copy inside the kernel can fail on fuse-overlayfs.
+        note = f'pids=$({find}); echo "$pids" >{self._record()}'
+        host.shell(f"{note}; kill -{self.SIGNAL} $pids || :")
 
     def _states(self, host: Host) -> str:
         time.sleep(_QUIET_S)
