@@ -28,7 +28,8 @@ def keep_roster(turn: Turn, tenure: Tenure) -> None:
     members = dict(roster.members)
     for name, member in view.members.items():
         if name in members or _has_caught_up(state, tenure, member):
-            members[name] = could_vote(member)
+            # Patroni publishes `nosync` while it shuts down.
+            members[name] = could_vote(member) or (not member.is_ha and members.get(name, False))
     wanted = Roster(members, roster.suspended and not (view.sync and view.sync.voters))
     if members and wanted != view.roster:
         reason = f"writing /roster: {', '.join(sorted(members))}"

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from lab.api import Cluster, Stand
+from lab.history import History
+from lab.judge import judge
 from tests.support.agents import BIN
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3 * 3600)]
@@ -61,6 +63,18 @@ def test_every_field_failure():
 @pytest.mark.parametrize("attempt", [1, 2])
 def test_a_fresh_chaos_seed(attempt):
     lab("chaos", "--production", "--power-cuts", "--minutes", "20")
+
+
+def test_power_cuts_tell_a_cluster_without_fsync(tmp_path):
+    config = tmp_path / "config.yml"
+    config.write_text(
+        "synchronous_mode: quorum\npeer_lease: 2\npostgresql:\n  parameters: {fsync: 'off'}\n"
+    )
+    options = ["--power-cuts", "--seed=106", "--minutes=12", "--config", config, "--runs", tmp_path]
+    with pytest.raises(subprocess.CalledProcessError):
+        lab("chaos", *options)
+    [run] = tmp_path.glob("*-chaos-*")
+    assert judge(History.load(run)).safety == "unsafe"
 
 
 def test_the_simulator_on_fresh_seeds():

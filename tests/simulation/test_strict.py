@@ -1,10 +1,12 @@
 """Strict mode: the roster, a starved primary, and the gate on one that resumes."""
 
+from dataclasses import replace
+
 import pytest
 
 from ha.core.actions import Admit, Stop
-from ha.core.cluster import ROSTER, Roster
-from ha.core.settings import SyncMode
+from ha.core.cluster import MEMBERS, ROSTER, Roster
+from ha.core.settings import SyncMode, Tags
 from lab.simulator.network import ETCD
 from tests.support.simulation import cluster, commits_on, kinds, tag, wait_for, writers
 
@@ -46,6 +48,15 @@ def test_it_is_not_strict_below_three_members_that_could_vote(why):
         world.etcd.write({}, {ROSTER: Roster({"a": True, "b": True})})
     world.loop.run(5)
     assert acknowledges(world, 1)
+
+
+def test_a_patroni_member_that_shuts_down_still_counts():
+    world = strict()
+    lose(world, "c")
+    leaving = replace(world.etcd.view.members["c"], is_ha=False, tags=Tags(sync_priority=0))
+    world.etcd.write({}, {MEMBERS + "c": leaving})
+    world.loop.run(1)
+    assert world.etcd.view.roster.makes_strict
 
 
 def test_auto_asks_for_one_standby_whatever_the_count():
