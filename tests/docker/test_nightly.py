@@ -1,5 +1,6 @@
 """The long runs: mixed clusters, other versions and sizes, fresh seeds, and the noise."""
 
+import json
 import secrets
 import subprocess
 from pathlib import Path
@@ -67,9 +68,9 @@ def test_a_fresh_chaos_seed(attempt):
 
 def test_power_cuts_tell_a_cluster_without_fsync(tmp_path):
     config = tmp_path / "config.yml"
-    config.write_text(
-        "synchronous_mode: quorum\npeer_lease: 2\npostgresql:\n  parameters: {fsync: 'off'}\n"
-    )
+    defaults = {"synchronous_mode": "quorum", "synchronous_mode_strict": "auto", "peer_lease": 2}
+    postgresql = {"use_pg_rewind": True, "parameters": {"fsync": "off"}}
+    config.write_text(json.dumps(defaults | {"failsafe_mode": True, "postgresql": postgresql}))
     options = ["--power-cuts", "--seed=106", "--minutes=12", "--config", config, "--runs", tmp_path]
     with pytest.raises(subprocess.CalledProcessError):
         lab("chaos", *options)
