@@ -31,7 +31,7 @@ def etcd_restored(run: Run) -> None:
     run.expect_safe()
 
 
-@experiment()
+@experiment(settings={"synchronous_mode_strict": False})
 def etcd_wiped_while_stopped(run: Run) -> None:
     """Deletes the keys of a stopped cluster. A stale node starts first, then an empty one."""
     primary, (stale, empty) = run.leader, run.standbys[:2]

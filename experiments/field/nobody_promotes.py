@@ -47,7 +47,7 @@ def only_stale_standby(run: Run) -> None:
     lose_leader_and_wait(run, away)
 
 
-@experiment()
+@experiment(settings={"synchronous_mode_strict": False})
 def no_voters_left(run: Run) -> None:
     """The primary writes alone for a while. It is lost, and the standbys return."""
     standbys = run.standbys
