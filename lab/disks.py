@@ -15,6 +15,7 @@ from requests import RequestException
 
 from lab.engine import LABEL
 from lab.errors import LabError
+from lab.files import DATA_DIR
 from lab.host import Host, wait_until
 from lab.images import ensure_image
 
@@ -73,6 +74,13 @@ def check_attached(docker: DockerClient, lab: str, node: str, witness: Host) -> 
     backing = f"/sys/block/{_device(docker, lab, node)}/loop/backing_file"
     if not witness.succeeds(f"grep -qF /{lab}-{node}.img {backing}"):
         raise LabError(f"{node}'s disk image is not seen to be attached: run `lab down`.")
+
+
+def holds_wal(docker: DockerClient, lab: str, host: Host, position: int) -> bool:
+    """Whether a stopped node's disk has the WAL just before this position."""
+    command = ["python", "-m", "lab.inside.walpage", DATA_DIR, str(position - 1)]
+    volumes = [f"{lab}-{host.name}:{PurePosixPath(DATA_DIR).parent}:nocopy"]
+    return _run(docker, lab, _image_of(host), command, volumes).strip() == "True"
 
 
 def wipe(docker: DockerClient, lab: str, host: Host) -> list[str]:

@@ -45,6 +45,7 @@ _REQUIRED_FIELDS = {
     "seen": {"node", "ids"},
     "unawaited": {"node", "id", "standbys"},
     "age": {"node", "seconds"},
+    "flushed": {"node", "kept"},
     "backup": {"node", "taken"},
     "restore": {"backup", "outcome"},
     "figure": {"name", "value"},
@@ -112,6 +113,7 @@ _SHAPES: dict[str, dict[str, Check]] = {
     "poison": {"node": _text, "rows": _whole},
     "seen": {"node": _text, "ids": _list_of(_whole)},
     "unawaited": {"node": _text, "id": _whole, "standbys": _or_null(_whole)},
+    "flushed": _ON_NODE,
     "age": {"node": _text, "seconds": _number},
     "backup": _ON_NODE,
     "restore": {

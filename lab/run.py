@@ -162,6 +162,8 @@ class Run:
             "drops_unsynced": getattr(fault, "drops_unsynced", False),
         }
         self._note("fault", t=t, confirmed=self.now(), **fields, **damage)
+        for claim in getattr(fault, "flushed", ()):
+            self._note("flushed", **claim)
         return fault
 
     def heal(self, *faults: Fault) -> None:

@@ -8,7 +8,21 @@ from lab.errors import LabError
 from lab.faults.base import Fault
 from lab.faults.network import Partition
 from lab.host import Host
+from lab.present import Present
 from lab.provision import in_parallel
+
+_SMALLEST_SEGMENT_BYTES = 1 << 20
+
+
+def _surely_flushed(present: Present, node: str) -> int | None:
+    """A standby replays only WAL that it has flushed, and a primary sends no other."""
+    seen, role = present.roles, present.role(node)
+    streaming = [name for name in seen if present.role(name) == "streaming"]
+    followers = [name for name in streaming if seen[name]["timeline"] == seen[node]["timeline"]]
+    witnesses = followers if role == "primary" else [node] if role == "streaming" else []
+    position: int = max((seen[name]["lsn"] or 0 for name in witnesses), default=0)
+    # What lies before the start of a segment may be padding.
+    return position if position % _SMALLEST_SEGMENT_BYTES else None
 
 
 def _on_an_image(cluster: Cluster, host: Host) -> bool:
@@ -49,6 +63,9 @@ class PowerOff(Kill):
         if not nodes:
             super().apply(cluster)
             return
+        flushed = [
+            (node, at) for node in nodes if (at := _surely_flushed(cluster.present, node.name))
+        ]
         in_parallel(lambda host: Partition(host.name).inject(cluster, host), hosts)
         try:
             in_parallel(
@@ -61,6 +78,12 @@ class PowerOff(Kill):
         for node in nodes:
             disks.wait_unmounted(cluster.docker, cluster.name, node.name, cluster["client"])
         self.drops_unsynced = True
+
+        def check(claim: tuple[Host, int]) -> dict[str, object]:
+            kept = disks.holds_wal(cluster.docker, cluster.name, *claim)
+            return {"node": claim[0].name, "position": claim[1], "kept": kept}
+
+        self.flushed = in_parallel(check, flushed)
 
     def inject(self, cluster: Cluster, host: Host) -> None:
         Partition(host.name).inject(cluster, host)  # the rules die with the container

@@ -11,7 +11,7 @@ from itertools import accumulate
 
 from lab.history import Event, History
 from lab.judge.clones import no_needless_clone
-from lab.judge.promises import delay_held, no_vanished_rows, two_copies
+from lab.judge.promises import delay_held, flushed_wal_kept, no_vanished_rows, two_copies
 from lab.judge.result import Result, Safety, some_ids
 from lab.judge.rows import no_stray_rows, restorable, same_rows_each_round
 from lab.judge.writers import THAW_GRACE_S, Writers
@@ -205,5 +205,6 @@ _CHECKERS: dict[str, Callable[[History], Result]] = {
     "two copies": two_copies,
     "no needless clone": no_needless_clone,
     "delay held": delay_held,
+    "flushed WAL kept": flushed_wal_kept,
     "restore": restorable,
 }

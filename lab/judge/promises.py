@@ -103,3 +103,17 @@ def delay_held(history: History) -> Result:
     if seconds < delay - _CLOCK_SLACK_S:
         return "unsafe", f"{node} showed a commit {seconds:.1f} s old, with a delay of {delay} s"
     return "safe", f"{node} showed no commit under {delay} s old in {len(ages):,} readings"
+
+
+def flushed_wal_kept(history: History) -> Result:
+    """Every other promise rests on this one, whether or not the run came to need that disk."""
+    claims = history.of("flushed")
+    if not claims:
+        return None
+    if lost := [claim["node"] for claim in claims if not claim["kept"]]:
+        nodes = ", ".join(sorted(set(lost)))
+        return (
+            "unsafe",
+            f"{nodes} lost WAL reported as flushed, in {len(lost)} of {len(claims)} cuts",
+        )
+    return "safe", f"no node lost WAL reported as flushed, in {len(claims)} power cuts"

@@ -231,3 +231,10 @@ def test_a_report_says_when_power_cuts_kept_the_page_cache(tmp_path):
         for name, script in (("kept", kept), ("dropped", dropped))
     ]
     assert ["1 of 1 power cuts kept the page cache" in page for page in pages] == [True, False]
+
+
+@pytest.mark.parametrize(("kept", "verdict"), [(True, "safe"), (False, "unsafe")])
+def test_a_disk_must_keep_what_it_flushed(kept, verdict):
+    assert outcome(production(), "flushed WAL kept") is None
+    script = production().add("flushed", 150, node="pg2", position=5, kept=kept)
+    assert outcome(script, "flushed WAL kept") == verdict
