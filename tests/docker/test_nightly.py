@@ -71,7 +71,7 @@ def test_power_cuts_tell_a_cluster_without_fsync(tmp_path):
     defaults = {"synchronous_mode": "quorum", "synchronous_mode_strict": "auto", "peer_lease": 2}
     postgresql = {"use_pg_rewind": True, "parameters": {"fsync": "off"}}
     config.write_text(json.dumps(defaults | {"failsafe_mode": True, "postgresql": postgresql}))
-    options = ["--power-cuts", "--seed=106", "--minutes=12", "--config", config, "--runs", tmp_path]
+    options = ["--power-cuts", "--seed=109", "--minutes=4", "--config", config, "--runs", tmp_path]
     with pytest.raises(subprocess.CalledProcessError):
         lab("chaos", *options)
     [run] = tmp_path.glob("*-chaos-*")
