@@ -285,6 +285,9 @@ class Run:
         cluster = self.cluster
         if cluster.stand.production or self._replicas.rounds:
             self._replicas.note_identities()
+        # Until a checkpoint, a standby takes a crashed primary's transactions for running ones,
+        # and amcheck there reports their rows as corrupt.
+        cluster[self.leader].sql("CHECKPOINT")
         cluster.wait_replayed()
         in_parallel(self._replicas.examine, cluster.stand.ordinary_nodes)
         if cluster.stand.production:
