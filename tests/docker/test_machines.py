@@ -11,6 +11,7 @@ from lab.api import LabError, Stand, faults
 from lab.engine import LABEL, connect
 from lab.host import Host, wait_until
 from lab.images import ensure_image
+from lab.present import Present
 
 HOME = "/var/lib/postgresql"
 SHIM = "/opt/lab/lib/slow-disk.so"
@@ -24,6 +25,8 @@ class Machines:
         self.docker, self.name, self.stand = docker, name, stand
         self.nodes = ["pg1"]
         self.hosts = {}
+        standby = {"role": "streaming", "timeline": 1, "lsn": 5000, "t": 0}
+        self.present = Present(0, {}, {"pg1": standby}, None, True)
 
     def __getitem__(self, name):
         return self.hosts[name]
@@ -91,6 +94,7 @@ def test_a_real_power_cut_keeps_only_what_was_synced(on_images, attempt):
     fault.apply(on_images)
     fault.undo(on_images)
     assert fault.drops_unsynced
+    assert fault.flushed == [{"node": "pg1", "position": 5000, "kept": False}]  # it has no WAL
     assert read_them(on_images["pg1"]) == ["1"]
 
 
