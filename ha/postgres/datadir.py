@@ -55,7 +55,6 @@ class Contents:
     checkpoint_lsn: int = 0
     clean_end: int | None = None  # of the WAL of a cleanly stopped primary
     standby_signal: bool = False
-    inconsistent: bool = False
     minimums: Mapping[str, int] = field(default_factory=dict)
 
 
@@ -88,7 +87,6 @@ def inspect(pg: PostgresConfig) -> Contents:
         checkpoint_lsn=control.checkpoint_lsn,
         clean_end=clean_end,
         standby_signal="standby.signal" in names,
-        inconsistent=control.inconsistent,
         minimums=control.minimums,
     )
 

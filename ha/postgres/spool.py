@@ -6,7 +6,6 @@ if this node wrote the segment as the primary.
 """
 
 import errno
-import logging
 import shutil
 from pathlib import Path
 
@@ -16,8 +15,6 @@ from ha.postgres.control import Control
 from ha.postgres.files import entries, exists, make_directory, sync
 from ha.postgres.segments import SEGMENT, is_whole
 from ha.postgres.statedir import beside, state_dir
-
-log = logging.getLogger(__name__)
 
 _NAME = "unarchived"
 _DRAFT = "draft"
