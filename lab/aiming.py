@@ -1,13 +1,12 @@
 """Aims a second fault into the recovery from a first. A miss is a mark, not an error."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from lab.errors import LabError
 from lab.faults import Fault
 from lab.faults.process import Refused
 from lab.files import DATA_DIR
-from lab.host import Program
+from lab.host import Program, comes_true
 from lab.provision import in_parallel
 from lab.run import Run
 
@@ -16,15 +15,7 @@ PHASES = ("promotion", "rewind", "inconsistent", "clone")
 _TARGETS = ("node", "source", "peer")
 _UNDER_A_PEER_LEASE_S = 15
 _REJOIN_BEGINS_S = 20
-
-
-def _within(timeout_s: float, condition: Callable[[], object]) -> bool:
-    deadline = time.monotonic() + timeout_s
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.005)
-    return True
+_POLL_S = 0.005
 
 
 def _failover_timeout_s(run: Run) -> float:
@@ -40,7 +31,7 @@ def await_failover(run: Run, old: str) -> None:
         present = run.cluster.present
         return present.leader != old and present.role(present.leader or "") == "primary"
 
-    if not _within(_failover_timeout_s(run), happened):
+    if not comes_true(happened, _failover_timeout_s(run), _POLL_S):
         run.mark("no failover yet", old)
 
 
@@ -107,7 +98,7 @@ class Trap:
         """The recovering node, and why the aim missed, if it did."""
         promoting = self._phase == "promotion"
         timeout_s = _failover_timeout_s(self._run) if promoting else _REJOIN_BEGINS_S
-        recovered = _within(timeout_s, lambda: self._reporter() or self._recovered())
+        recovered = comes_true(lambda: self._reporter() or self._recovered(), timeout_s, _POLL_S)
         node = self._reporter()
         if node is None:
             return None, "the recovery had none" if recovered else f"none within {timeout_s:g} s"

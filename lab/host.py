@@ -20,12 +20,18 @@ ADMITTED = {"PGOPTIONS": "-c local_preload_libraries="}
 PSQL = ("psql", "-h", "/run/postgresql", "-XAtq", "-v", "ON_ERROR_STOP=1")
 
 
-def wait_until(condition: Callable[[], object], timeout_s: float, failure: str) -> None:
+def comes_true(condition: Callable[[], object], timeout_s: float, poll_s: float = 0.02) -> bool:
     deadline = time.monotonic() + timeout_s
     while not condition():
         if time.monotonic() > deadline:
-            raise LabError(f"{failure} within {timeout_s:g} s.")
-        time.sleep(0.02)
+            return False
+        time.sleep(poll_s)
+    return True
+
+
+def wait_until(condition: Callable[[], object], timeout_s: float, failure: str) -> None:
+    if not comes_true(condition, timeout_s):
+        raise LabError(f"{failure} within {timeout_s:g} s.")
 
 
 def lines_of(chunks: Iterable[bytes]) -> Iterator[str]:

@@ -13,7 +13,7 @@ from ha.cli import unarchived
 from ha.cli.exposure import on_loopback
 from ha.cli.forecast import unfit
 from ha.cli.output import names, size
-from ha.cli.strictness import override_of, removal_of, service_of
+from ha.cli.strictness import override_of, service_of
 from ha.cli.survey import Node, Survey, dig
 from ha.config import corrections_in, settings_from
 from ha.config.reader import Correction
@@ -21,6 +21,7 @@ from ha.core.archive import held_by_nobody
 from ha.core.cluster import STRICT_FROM
 from ha.core.roster import could_vote
 from ha.core.slots import slot_name
+from ha.core.starvation import removal_of
 from ha.etcd.client import EndpointHealth
 from ha.rest.guarantee import Strictness
 

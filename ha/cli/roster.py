@@ -22,7 +22,7 @@ def _roster(connection: Connection, cluster: Cluster) -> Roster:
 async def show_roster(connection: Connection) -> Outcome:
     survey = await connection.survey()
     roster = _roster(connection, survey.cluster)
-    present = {name for name, node in survey.nodes.items() if node.is_present}
+    present = survey.present
     rows = [
         {
             "name": name,

@@ -1,7 +1,5 @@
 """Whether commits can rest on one disk, going by what the members say of themselves. Pure."""
 
-import shlex
-
 from ha.cli.survey import Node, Survey
 from ha.core.starvation import END_STRICT_MODE
 from ha.rest.guarantee import Guarantee, Level, Service, Strictness, guarantee, strictness
@@ -33,7 +31,3 @@ def strictness_under(survey: Survey, leader: Node | None) -> Strictness:
 def override_of(leader: Node) -> str:
     """The command that lets a strict primary go on without a standby."""
     return leader.own(str, "blocker", "override") or END_STRICT_MODE
-
-
-def removal_of(name: str) -> str:
-    return shlex.join(["ha", "member", "remove", *["--"] * name.startswith("-"), name])

@@ -146,10 +146,13 @@ class Survey:
         return self.cluster.roster or Roster()
 
     @property
+    def present(self) -> set[str]:
+        return {name for name, node in self.nodes.items() if node.is_present}
+
+    @property
     def gone(self) -> list[str]:
         """The members of the roster that have no key and give no answer."""
-        present = {name for name, node in self.nodes.items() if node.is_present}
-        return sorted(self.roster.members.keys() - present)
+        return sorted(self.roster.members.keys() - self.present)
 
     @property
     def head(self) -> int:

@@ -233,9 +233,9 @@ def problems_in(dynamic: object, before: object = None) -> list[str]:
 
 def corrections_in(dynamic: Mapping[str, Any] | None) -> dict[str, Correction]:
     """The notes of `settings_from` on values that miss their clear aim, each with its remedy."""
-    _, report = read_tree(tree_of(dynamic or {}, ORIGIN))
-    meant = read_tree(tree_of(dynamic or {}, ORIGIN), as_meant=True)[1]
-    notes, found = report.notes(), {}
+    tree = tree_of(dynamic or {}, ORIGIN)
+    notes, meant = read_tree(tree)[1].notes(), read_tree(tree, as_meant=True)[1]
+    found = {}
     for correction in meant.corrections.values():
         about = f"{ORIGIN}: {correction.key}: "
         note = next((note for note in notes if note.startswith(about)), None)

@@ -54,8 +54,13 @@ def _override(state: State, tenure: Tenure, now: float) -> str:
     left = Roster({name: votes for name, votes in roster.members.items() if name not in gone})
     if state.settings.sync_strict or left.makes_strict:
         return END_STRICT_MODE
-    dashes = ["--"] * any(name.startswith("-") for name in gone)
-    return shlex.join(["ha", "member", "remove", *dashes, *gone])
+    return removal_of(*gone)
+
+
+def removal_of(*names: str) -> str:
+    """The command that takes these members out of the roster."""
+    dashes = ["--"] * any(name.startswith("-") for name in names)
+    return shlex.join(["ha", "member", "remove", *dashes, *names])
 
 
 def _is_well(state: State, tenure: Tenure, name: str, now: float) -> bool:

@@ -9,7 +9,7 @@ from ha.config.model import PostgresConfig
 from ha.core.cluster import Archived
 from ha.core.local import Archiver
 from ha.postgres.files import exists
-from ha.postgres.lsn import history_name, segment_name, segment_start
+from ha.postgres.lsn import history_name, segment_name, segment_start, timeline_of
 from ha.postgres.programs import reporting
 from ha.postgres.segments import HISTORY, SEGMENT
 
@@ -48,7 +48,7 @@ def release_ready_files(pg: PostgresConfig, archived: Archived | None, segment_b
 
 def first_unarchived(pg: PostgresConfig, timeline: int, segment_bytes: int, flushed: int) -> int:
     with reporting(f"read the archive status in {pg.data_dir}"):
-        own = [n for n in ready_files(pg) if SEGMENT.fullmatch(n) and int(n[:8], 16) == timeline]
+        own = [n for n in ready_files(pg) if SEGMENT.fullmatch(n) and timeline_of(n) == timeline]
     return segment_start(own[0], segment_bytes) if own else flushed - flushed % segment_bytes
 
 

@@ -19,7 +19,7 @@ from ha.postgres.archiver import mark_done, status_of
 from ha.postgres.conf import restore_command
 from ha.postgres.control import Control
 from ha.postgres.files import exists, read_file, remove_file, write_file
-from ha.postgres.lsn import name_of, parse_history
+from ha.postgres.lsn import name_of, parse_history, timeline_of
 from ha.postgres.programs import PostgresError, finish, reporting
 from ha.postgres.segments import HISTORY, is_whole
 from ha.postgres.server import Server
@@ -106,7 +106,7 @@ class Archiving:
 
     async def _has_history(self, name: str, control: Control) -> bool:
         """A `restore_command` that stays broken must not keep later timelines from a restore."""
-        pg, timeline, began = self._server.pg, int(name[:8], 16), clock.now()
+        pg, timeline, began = self._server.pg, timeline_of(name), clock.now()
         if not restore_command(pg):
             return False
         overdue = self._silent_since is not None and began > self._silent_since + _SILENCE_S

@@ -20,6 +20,7 @@ from ha.postgres.lsn import (
     parse_history,
     parse_lsn,
     shared_past,
+    timeline_of,
 )
 from ha.postgres.programs import PostgresError, finish, readable, reporting
 from ha.postgres.segments import HISTORY
@@ -128,7 +129,7 @@ def dead_ends(wal: LocalWal, current: int, theirs: list[Span]) -> list[int]:
     beginnings = [(span.timeline, span.begin) for span in theirs]
     names = [path.name for path in entries(wal.directory) if HISTORY.fullmatch(path.name)]
     found = []
-    for timeline in (int(name[:8], 16) for name in reversed(names)):
+    for timeline in (timeline_of(name) for name in reversed(names)):
         ours = [(s.timeline, s.begin) for s in lineage(read_history(wal.pg, timeline), timeline, 0)]
         if timeline <= current or ours == beginnings[: len(ours)]:
             break
@@ -152,7 +153,7 @@ async def _compare(
         twice = f"two promotions both chose timeline {common.timeline}"
         return Divergence(past, timeline, common.begin, twice)
     ahead = common.timeline == timeline and ours.end > common.end
-    if ahead and wal.unstarted_copy and ours == past[-1]:
+    if ahead and wal.control.unstarted_copy and ours == past[-1]:
         return None  # pg_rewind notes how far its source had written, flushed or not
     if ahead or await _differs(wal, past, conn_url, closing):
         lacks = f"the primary lacks WAL that this node has on the same timeline {common.timeline}"
@@ -184,7 +185,7 @@ def _samples(wal: LocalWal, past: list[Span], span: Span) -> tuple[Span | None, 
 
 async def _differs(wal: LocalWal, past: list[Span], conn_url: str, sample: Span | None) -> bool:
     """False also where either side no longer has these bytes."""
-    if sample is None or wal.unstarted_copy:
+    if sample is None or wal.control.unstarted_copy:
         return False
     ours = await asyncio.to_thread(wal.read, past, sample.begin, sample.end)
     if not ours:

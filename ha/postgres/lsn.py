@@ -20,6 +20,11 @@ def segment_name(timeline: int, lsn: int, segment_bytes: int) -> str:
     return f"{timeline:08X}{lsn >> 32:08X}{(lsn & 0xFFFFFFFF) // segment_bytes:08X}"
 
 
+def timeline_of(name: str) -> int:
+    """Of a segment or a history file."""
+    return int(name[:8], 16)
+
+
 def segment_start(name: str, segment_bytes: int) -> int:
     return (int(name[8:16], 16) << 32) + int(name[16:24], 16) * segment_bytes
 
@@ -89,7 +94,7 @@ def name_of(file: Range, segment_bytes: int) -> str:
 
 
 def range_of(name: str, segment_bytes: int) -> Range:
-    timeline = int(name[:8], 16)
+    timeline = timeline_of(name)
     if name.endswith(".history"):
         return history_of(timeline)
     begin = segment_start(name, segment_bytes)

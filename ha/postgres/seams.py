@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ha.config.model import PostgresConfig
 from ha.postgres.files import entries
-from ha.postgres.lsn import Switch, segment_name
+from ha.postgres.lsn import Switch, segment_name, timeline_of
 from ha.postgres.programs import reporting
 from ha.postgres.segments import HISTORY, SEGMENT, is_page
 from ha.postgres.wal import read_history
@@ -24,7 +24,7 @@ _PAGE_BYTES = struct.Struct("=36xI")  # in a segment's first page
 
 
 def _newest_history(pg: PostgresConfig, names: set[str]) -> tuple[int, list[Switch]]:
-    newest = max((int(name[:8], 16) for name in names if HISTORY.fullmatch(name)), default=0)
+    newest = max((timeline_of(name) for name in names if HISTORY.fullmatch(name)), default=0)
     return newest, read_history(pg, newest)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from ha.config.model import PostgresConfig
 from ha.postgres.control import Control
 from ha.postgres.files import entries
-from ha.postgres.lsn import segment_name, segment_start
+from ha.postgres.lsn import segment_name, segment_start, timeline_of
 from ha.postgres.programs import reporting
 
 SEGMENT = re.compile("[0-9A-F]{24}")
@@ -25,7 +25,7 @@ def newest_timeline(pg: PostgresConfig) -> int:
     """The timeline of the last WAL written here; pg_control learns of it only later."""
     with reporting(f"list the WAL in {pg.data_dir}"):
         names = [path.name for path in entries(pg.data_dir / "pg_wal")]
-    return max((int(name[:8], 16) for name in names if SEGMENT.fullmatch(name)), default=0)
+    return max((timeline_of(name) for name in names if SEGMENT.fullmatch(name)), default=0)
 
 
 def is_whole(segment: Path, control: Control) -> bool:

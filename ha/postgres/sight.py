@@ -9,7 +9,7 @@ from ha.core.cluster import Fork
 from ha.core.local import Local, Role, Sender
 from ha.core.settings import UNREPLICATED_COMMITS
 from ha.postgres import segments, standby_names
-from ha.postgres.lsn import lineage
+from ha.postgres.lsn import lineage, timeline_of
 from ha.postgres.session import Session
 from ha.postgres.wal import LocalWal, read_history
 
@@ -133,7 +133,7 @@ class Sight:
         )
         if facts["recovery"]:
             return await self._as_standby(pg, local, facts)
-        timeline = int(facts["segment"][:8], 16)
+        timeline = timeline_of(facts["segment"])
         if timeline != self._history[0]:
             switches = await asyncio.to_thread(read_history, pg, timeline)
             self._history = timeline, tuple(Fork(s.timeline, s.lsn, s.reason) for s in switches)

@@ -8,9 +8,6 @@ import os
 import zlib
 from pathlib import Path
 
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
-
 from ha.config.model import Login, PostgresConfig
 from ha.postgres.files import make_directory, remove_file, write_file
 from ha.postgres.programs import PostgresError, reporting
@@ -74,6 +71,10 @@ def _copy(pg: PostgresConfig, login: Login) -> Path:
 
 
 def _decrypted(key: Path, pem: bytes, password: str) -> bytes:
+    # Few nodes have such a key, and the import would slow every start of the agent.
+    from cryptography.exceptions import UnsupportedAlgorithm
+    from cryptography.hazmat.primitives import serialization
+
     try:
         # Validating an RSA key takes up to a second, and this one is only written out again.
         private = serialization.load_pem_private_key(

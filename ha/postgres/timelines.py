@@ -10,7 +10,7 @@ from ha.config.model import PostgresConfig
 from ha.core.actions import AskArchive
 from ha.postgres.archive_commands import fetched
 from ha.postgres.files import entries, exists, read_file, remove_file, write_file
-from ha.postgres.lsn import format_lsn, history_name, name_of, parse_history
+from ha.postgres.lsn import format_lsn, history_name, name_of, parse_history, timeline_of
 from ha.postgres.programs import PostgresError, ProgramFailed, reporting
 from ha.postgres.segments import HISTORY
 
@@ -71,7 +71,7 @@ def complete_histories(pg: PostgresConfig) -> None:
     directory = pg.data_dir / "pg_wal"
     with reporting(f"write to {directory}"):
         names = {path.name for path in entries(directory) if HISTORY.fullmatch(path.name)}
-        newest = int(max(names, default="1")[:8], 16)
+        newest = max(map(timeline_of, names), default=1)
         text = read_file(directory / history_name(newest)) or ""
         lines = {
             ended[0].timeline: line for line in text.split("\n") if (ended := parse_history(line))

@@ -17,6 +17,7 @@ from ha.postgres.lsn import (
     parse_history,
     parse_lsn,
     segment_name,
+    timeline_of,
 )
 from ha.postgres.programs import (
     BULK_TIMEOUT_S,
@@ -62,10 +63,9 @@ class LocalWal:
         self.pg = pg
         self.control: Control = read_control(pg)
         self.directory = pg.data_dir / "pg_wal"
-        self.unstarted_copy = self.control.unstarted_copy
         self.held_until = _ENDLESS  # `past` lowers it for a copy that still waits for WAL
         self._names = {path.name for path in entries(self.directory)}
-        timelines = {int(name[:8], 16) for name in self._names if SEGMENT.fullmatch(name)}
+        timelines = {timeline_of(name) for name in self._names if SEGMENT.fullmatch(name)}
         self._histories = {
             timeline: read_history(pg, timeline)
             for timeline in sorted(timelines | {self.control.timeline}, reverse=True)
@@ -124,7 +124,7 @@ class LocalWal:
                 if control.inconsistent:
                     self.held_until = end
                 return lineage(history, timeline, max(end, control.recovery_lsn))
-        if self.unstarted_copy:
+        if control.unstarted_copy:
             end = max(control.checkpoint_lsn, control.recovery_lsn)
             return lineage(self._histories[control.timeline], control.timeline, end)
         raise WalMissing(
@@ -223,7 +223,7 @@ class LocalWal:
     def _drop_after(self, timeline: int, last: str) -> None:
         """Last first, so that an interruption leaves no hole."""
         for name in sorted(self._names, reverse=True):
-            if SEGMENT.match(name) and int(name[:8], 16) == timeline and name > last:
+            if SEGMENT.match(name) and timeline_of(name) == timeline and name > last:
                 (self.directory / name).unlink()
                 for status in (self.directory / "archive_status").glob(f"{name}.*"):
                     status.unlink()

@@ -31,7 +31,6 @@ class Journal:
                 log.debug("%s works again", subject)
         elif self._causes.get(subject) != result.cause:
             self._causes[subject] = result.cause
-            expected = isinstance(
-                action, Identify | Poll | Prove
-            )  # the core says what it waits for
+            # The core says what it waits for.
+            expected = isinstance(action, Identify | Poll | Prove)
             log.log(logging.DEBUG if expected else logging.WARNING, "%s: %s", subject, result.cause)

@@ -68,9 +68,8 @@ class PowerOff(Kill):
         ]
         in_parallel(lambda host: Partition(host.name).inject(cluster, host), hosts)
         try:
-            in_parallel(
-                lambda host: host.container.pause(), hosts
-            )  # so that none sees an I/O error
+            # Paused, so that none sees an I/O error.
+            in_parallel(lambda host: host.container.pause(), hosts)
             disks.cut(cluster.docker, cluster.name, nodes)
         finally:
             in_parallel(lambda host: host.container.kill(), hosts)

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.agents import Agents
+from tests.support.archive import Archive
 from tests.support.postgres import servers
 
 __all__ = ["servers"]
@@ -31,3 +32,8 @@ def cluster(three_agents):
     """The module's own running cluster, whole again after the test before."""
     three_agents.wait_whole()
     return three_agents
+
+
+@pytest.fixture
+def archive(tmp_path):
+    return Archive(tmp_path)

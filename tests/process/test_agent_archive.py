@@ -9,15 +9,10 @@ import pytest
 
 from ha.postgres.lsn import parse_history
 from tests.support.agents import eventually
-from tests.support.archive import ROWS, SMALL_WAL, Archive, write_segments
+from tests.support.archive import ROWS, SMALL_WAL, write_segments
 from tests.support.programs import postgres_bin_dir
 
 TIGHT = {"wal_keep_size": "16MB", "max_wal_size": "8MB", "min_wal_size": "2MB"}
-
-
-@pytest.fixture
-def archive(tmp_path):
-    return Archive(tmp_path)
 
 
 def start(agents, archive, names="abc", dcs=None):

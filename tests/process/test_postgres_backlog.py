@@ -15,14 +15,8 @@ from ha.postgres.programs import PostgresError
 from ha.postgres.server import Server
 from ha.postgres.timelines import complete_histories, skip_to
 from tests.process.test_postgres_rewind import fork
-from tests.support.archive import Archive
 
 MB = 1 << 20
-
-
-@pytest.fixture
-def archive(tmp_path):
-    return Archive(tmp_path)
 
 
 @pytest.fixture

@@ -9,30 +9,16 @@ import sys
 import threading
 import time
 from base64 import b64encode
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from ha.config.model import RestConfig
 from tests.support.certificates import make_certificates
-from tests.support.etcd import EtcdCluster
-from tests.support.members import HEAD, FakeCluster, ha, status_of
+from tests.support.members import HEAD, ha, status_of
 from tests.support.programs import free_port
 
 LATER = "2999-01-01T02:00:00+02:00"
-
-
-@pytest.fixture(scope="module")
-def etcd(tmp_path_factory):
-    with EtcdCluster(tmp_path_factory.mktemp("etcd")) as etcd:
-        yield etcd
-
-
-@pytest.fixture
-def cluster(etcd, tmp_path):
-    with closing(FakeCluster(etcd, tmp_path)) as cluster:
-        yield cluster
 
 
 def test_list_prefers_live_positions(cluster):

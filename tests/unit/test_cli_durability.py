@@ -2,13 +2,11 @@
 
 import json
 import shlex
-from contextlib import closing
 
 import pytest
 
 from ha.config import settings_from
-from tests.support.etcd import EtcdCluster
-from tests.support.members import FakeCluster, status_of
+from tests.support.members import status_of
 
 AUTO = {"synchronous_mode": "quorum", "synchronous_mode_strict": "auto", "peer_lease": 2}
 END_STRICT = "ha config edit --set synchronous_mode_strict=false"
@@ -24,20 +22,13 @@ def roster(voters, others="", **more):
     return {"members": {name: {"could_vote": name in voters} for name in (*voters, *others)}} | more
 
 
-@pytest.fixture(scope="module")
-def etcd(tmp_path_factory):
-    with EtcdCluster(tmp_path_factory.mktemp("etcd")) as etcd:
-        yield etcd
-
-
 @pytest.fixture
-def cluster(etcd, tmp_path):
-    with closing(FakeCluster(etcd, tmp_path)) as cluster:
-        cluster.put("config", AUTO)
-        cluster.put("roster", roster("abc"))
-        for member in cluster.members.values():
-            member.status["ha"] = {"strict": True}
-        yield cluster
+def cluster(cluster):
+    cluster.put("config", AUTO)
+    cluster.put("roster", roster("abc"))
+    for member in cluster.members.values():
+        member.status["ha"] = {"strict": True}
+    return cluster
 
 
 def kill(cluster, names):
