@@ -95,7 +95,10 @@ class FullQuota(Fault):
         cluster.etcdctl("del", _BALLAST)
         with suppress(CommandFailed):  # it may be compacted already
             cluster.etcdctl("compact", "--physical", str(_revision(cluster)))
-        cluster.etcdctl("defrag")
+        # One by one: a member may not yet know the token of a login at another.
+        for name in cluster.stand.etcd_names:
+            if cluster[name].status == "running":
+                cluster.etcdctl("defrag", hosts=[name])
         cluster.etcdctl("alarm", "disarm")
 
 

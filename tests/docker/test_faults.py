@@ -55,6 +55,25 @@ def test_a_fault_is_survived(lab_run, fault):
     lab_run.expect_safe()
 
 
+def test_a_full_etcd_heals_while_its_followers_lag(lab_cluster):
+    full, lag = faults.FullQuota(), faults.Delay("etcd-leader", seconds=0.3, port=2380)
+    for fault in (full, lag):
+        fault.aim(lab_cluster)
+    full.apply(lab_cluster)
+    host = lab_cluster[lag.target]
+    lag.inject(lab_cluster, host)  # its own proof needs a port without TLS
+    try:
+        for name in lab_cluster.stand.etcd_names:  # the relay has reset their connections
+            lab_cluster.etcdctl("get", "/", hosts=[name])
+        for _ in range(3):  # etcdctl picks the member that it logs in at
+            full.undo(lab_cluster)
+    finally:
+        lag.undo(lab_cluster)
+    lab_cluster.wait_for_etcd()
+    assert not full.holds(lab_cluster, host)
+    lab_cluster.wait_healthy()
+
+
 def test_a_fault_that_does_nothing_is_an_error(lab_cluster, monkeypatch):
     monkeypatch.setattr(faults.Freeze, "inject", lambda *_: None)
     monkeypatch.setattr("lab.faults.base._PROOF_TIMEOUT_S", 0.3)
