@@ -35,7 +35,7 @@ RUN set -eu; \
 # Only /opt leaves this stage, so the host's certificates and pip settings reach no layer of the image.
 FROM system AS downloads
 ARG POSTGRES=17
-ARG PATRONI=4.1.5
+ARG PATRONI
 ARG PIP_INDEX_URL
 COPY downloads /tmp/downloads
 RUN set -eu; \

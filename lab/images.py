@@ -25,6 +25,7 @@ from lab import builds
 from lab.bundled import images_dir
 from lab.engine import LABEL
 from lab.errors import LabError
+from lab.stand import PATRONI
 
 POSTGRES_VERSIONS = (15, 16, 17, 18)
 
@@ -44,7 +45,7 @@ Files = dict[str, bytes]
 
 
 def ensure_image(
-    client: DockerClient, *, postgres: int = 17, patroni: str = "4.1.5", ha_from: str = "", say: Say
+    client: DockerClient, *, postgres: int = 17, patroni: str = PATRONI, ha_from: str = "", say: Say
 ) -> str:
     """Return the tag of the image for these versions and this source, building what is missing.
 
@@ -54,7 +55,7 @@ def ensure_image(
         known = ", ".join(map(str, POSTGRES_VERSIONS))
         raise LabError(f"The lab has no PostgreSQL {postgres}: choose one of {known}.")
     if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,3}){2}", patroni):
-        raise LabError(f"{patroni!r} is not a Patroni release: give one such as 4.1.5.")
+        raise LabError(f"{patroni!r} is not a Patroni release: give one such as {PATRONI}.")
 
     variant = f"pg{postgres}-patroni{patroni}"
     runtime_stages, source_stage = (images_dir() / "Dockerfile").read_text().split(_SOURCE_STAGE)

@@ -8,6 +8,7 @@ from typing import Any
 from lab.errors import LabError
 
 AGENTS = ("ha", "patroni", "mixed")
+PATRONI = "4.1.6"
 DELAY_S = 10  # of a production stand's delayed standby
 
 _PATRONI_DEFAULTS = {
@@ -38,7 +39,7 @@ class Stand:
     profile: str = "default"
     nodes: int = 3
     postgres: int = 17
-    patroni: str = "4.1.5"
+    patroni: str = PATRONI
     ha_nodes: int = 1  # how many run `ha` when the agent is "mixed"
     leader: str = ""  # the node that leads when a run begins; any, if empty
     etcd_apart: bool = True  # False: on the first three database hosts
