@@ -8,13 +8,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ha.config.model import PostgresConfig
+from ha.postgres import ownfiles
 from ha.postgres.files import (
     delete,
     entries,
     make_directory,
+    move_entries,
     read_file,
     sync,
-    sync_trees,
     walk,
 )
 from ha.postgres.processes import require_stopped
@@ -77,6 +78,8 @@ def move_aside(pg: PostgresConfig, reason: str) -> Path:
     require_stopped(pg)
     with reporting(f"move {pg.data_dir} aside"):
         before = unfinished(pg)
+        if before and before.step == "rewind":
+            ownfiles.put_back(pg)
         partial = before is not None and before.step in ("bootstrap", "clone")
         partial |= unproven_clone(pg) is not None
         name = (before and before.destination) or _next_name(pg, reason, partial)
@@ -172,38 +175,6 @@ def _crosses_mounts(source: Path, target: Path, by_device: bool = True) -> bool:
         other_device = by_device and source.stat().st_dev != target.stat().st_dev
         return error.errno == errno.EXDEV or other_device
     return False
-
-
-def move_entries(sources: list[Path], destination: Path) -> None:
-    """Durably, and across disks too."""
-    make_directory(destination)
-    for source in sources:
-        target = destination / source.name
-        try:
-            source.rename(target)
-        except OSError as error:
-            if error.errno != errno.EXDEV:
-                raise
-            _copy_over(source, target)
-            if not target.is_symlink():
-                sync_trees(target)
-            sync(destination)
-            delete(source)
-    sync(destination)
-    if sources:
-        sync(sources[0].parent)
-
-
-def _copy_over(source: Path, target: Path) -> None:
-    """An interrupted move leaves links and read-only files, and some only in the target."""
-    if source.is_dir() and not source.is_symlink():
-        target.mkdir(mode=0o700, exist_ok=True)
-        for path in entries(source):
-            _copy_over(path, target / path.name)
-        shutil.copystat(source, target)
-    else:
-        target.unlink(missing_ok=True)
-        shutil.copy2(source, target, follow_symlinks=False)
 
 
 def _point(link: Path, target: Path) -> None:

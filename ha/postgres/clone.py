@@ -11,7 +11,6 @@ from ha.postgres.aside import (
     floor_bytes,
     is_short,
     mount_points,
-    move_entries,
     nearest,
     parts_of,
     superseded,
@@ -25,10 +24,11 @@ from ha.postgres.datadir import (
     finish_filling,
     inspect,
     move_aside,
+    require_cluster,
     set_signal,
     wal_directories,
 )
-from ha.postgres.files import delete, entries, exists, remove_file
+from ha.postgres.files import delete, entries, move_entries, remove_file
 from ha.postgres.programs import BULK_TIMEOUT_S, PostgresError, finish, program, reporting, run
 from ha.postgres.statedir import (
     UnprovenClone,
@@ -244,8 +244,7 @@ def _unstage(pg: PostgresConfig) -> None:
 
 
 def _make_standby(pg: PostgresConfig, method: Method, system_id: str) -> None:
-    if not exists(pg.data_dir / "global/pg_control"):
-        raise PostgresError(f"the command succeeded but left no cluster in {pg.data_dir}")
+    require_cluster(pg)
     if system_id and (found := read_control(pg).system_id) != system_id:
         raise PostgresError(f"the copy is of system {found}, but this cluster is {system_id}")
     remove_file(pg.data_dir / "postmaster.pid")

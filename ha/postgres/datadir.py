@@ -149,11 +149,15 @@ def fix_permissions(pg: PostgresConfig) -> None:
         pg.data_dir.chmod(0o700)
 
 
+def require_cluster(pg: PostgresConfig) -> None:
+    if not exists(pg.data_dir / "global/pg_control"):
+        raise PostgresError(f"the command succeeded but left no cluster in {pg.data_dir}")
+
+
 def finish_filling(pg: PostgresConfig) -> None:
     """Flushes the directory, and only then lets it count as READY."""
     with reporting(f"flush {pg.data_dir}"):
-        if not (pg.data_dir / "global/pg_control").exists():
-            raise PostgresError(f"the command succeeded but left no cluster in {pg.data_dir}")
+        require_cluster(pg)
         sync_trees(pg.data_dir, *linked_directories(pg.data_dir))
     unmark(pg)
 

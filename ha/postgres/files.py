@@ -154,3 +154,35 @@ def delete(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def move_entries(sources: list[Path], destination: Path) -> None:
+    """Durably, and across disks too."""
+    make_directory(destination)
+    for source in sources:
+        target = destination / source.name
+        try:
+            source.rename(target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            _copy_over(source, target)
+            if not target.is_symlink():
+                sync_trees(target)
+            sync(destination)
+            delete(source)
+    sync(destination)
+    if sources:
+        sync(sources[0].parent)
+
+
+def _copy_over(source: Path, target: Path) -> None:
+    """An interrupted move leaves links and read-only files, and some only in the target."""
+    if source.is_dir() and not source.is_symlink():
+        target.mkdir(mode=0o700, exist_ok=True)
+        for path in entries(source):
+            _copy_over(path, target / path.name)
+        shutil.copystat(source, target)
+    else:
+        target.unlink(missing_ok=True)
+        shutil.copy2(source, target, follow_symlinks=False)

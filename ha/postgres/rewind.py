@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import re
 import tempfile
 from collections.abc import Callable
@@ -10,14 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from ha.config.model import PostgresConfig
-from ha.postgres import serverlogs
+from ha.postgres import ownfiles, serverlogs
 from ha.postgres.conf import MAIN, restore_command
 from ha.postgres.confsyntax import render
 from ha.postgres.conninfo import connect, program_login, session_options
 from ha.postgres.control import Control, read_control
 from ha.postgres.datadir import Kind, finish_filling, inspect, set_signal
 from ha.postgres.divergence import Diverged, Divergence, compare, local_wal
-from ha.postgres.files import SPARE, delete, entries, make_directory, write_file
+from ha.postgres.files import delete, entries, write_file
 from ha.postgres.forks import Fork, save_fork
 from ha.postgres.lsn import Span
 from ha.postgres.postmaster import kill_leftovers, server_command, stale_lock_environment
@@ -57,16 +56,8 @@ _NOT_RESTORED = re.compile("could not restore file")
 _OF_THE_SYSTEM = re.compile(
     "Permission denied|Too many open files|Cannot allocate memory|out of memory|No space left"
 )
-# Of the files at the top of a data directory, these describe the data. The rest are the node's.
-_NOT_OURS = re.compile(
-    rf"PG_VERSION|backup_(label|manifest).*|tablespace_map.*|postmaster\.pid|\w+\.signal|{SPARE}"
-)
-_OWN_FILE_BYTES = 1 << 20
 # pg_rewind follows no link but pg_wal and the tablespaces, so the fork would live on behind one.
 _DATA = ("base", "global", "pg_commit_ts", "pg_multixact", "pg_tblspc", "pg_twophase", "pg_xact")
-
-# Each is a link's target, or a file's contents and mode.
-_OwnFiles = dict[Path, Path | tuple[bytes, int]]
 
 
 class RewindImpossible(Diverged):
@@ -233,15 +224,15 @@ async def _pg_rewind(pg: PostgresConfig, conn_url: str, shared: SharedWal) -> No
         nonlocal touched
         touched |= "need to copy" in line  # its last words before it changes anything
 
-    own = await asyncio.to_thread(_own_files, pg)
+    await finish(ownfiles.forget, pg)
     try:
         await finish(mark, pg, "rewind")
         await finish(shared.protect)
         await finish(serverlogs.take_out, pg)
-        await finish(_remove_unwritable, own)
+        await finish(ownfiles.keep, pg)
         await _run_pg_rewind(pg, conn_url, watch)
     except (PostgresError, OSError, asyncio.CancelledError) as error:
-        await finish(_put_back, own)
+        await finish(ownfiles.put_back, pg)
         await finish(serverlogs.put_back, pg)
         if not touched:
             await finish(shared.drop_half_restored)
@@ -252,7 +243,7 @@ async def _pg_rewind(pg: PostgresConfig, conn_url: str, shared: SharedWal) -> No
         raise
     flush = asyncio.create_task(_flush_primary(pg, conn_url))
     try:
-        await finish(_complete, pg, own, shared, touched)
+        await finish(_complete, pg, shared, touched)
         await flush
     finally:
         flush.cancel()
@@ -294,40 +285,8 @@ def _judged(error: PostgresError) -> PostgresError:
     return RewindImpossible(str(error)) if hopeless else error
 
 
-def _own_files(pg: PostgresConfig) -> _OwnFiles:
-    """Configuration, keys and certificates, which pg_rewind replaces with the primary's."""
-    own: _OwnFiles = {}
-    included = [] if (pg.data_dir / "conf.d").is_symlink() else entries(pg.data_dir / "conf.d")
-    for path in (*entries(pg.data_dir), *included):
-        if _NOT_OURS.fullmatch(path.name) or path.name == "pg_wal":
-            continue
-        if path.is_symlink():
-            own[path] = path.readlink()
-        elif path.is_file() and path.stat().st_size <= _OWN_FILE_BYTES:
-            own[path] = (path.read_bytes(), path.stat().st_mode)
-    return own
-
-
-def _remove_unwritable(own: _OwnFiles) -> None:
-    """pg_rewind gives up halfway at a link or a read-only file, such as a TLS key."""
-    for path in own:
-        if path.is_symlink() or not os.access(path, os.W_OK):
-            path.unlink()
-
-
-def _put_back(own: _OwnFiles) -> None:
-    for path, kept in own.items():
-        make_directory(path.parent)
-        if isinstance(kept, Path):
-            delete(path)
-            path.symlink_to(kept)
-        else:
-            write_file(path, os.fsdecode(kept[0]))
-            path.chmod(kept[1])
-
-
-def _complete(pg: PostgresConfig, own: _OwnFiles, shared: SharedWal, touched: bool) -> None:
-    _put_back(own)
+def _complete(pg: PostgresConfig, shared: SharedWal, touched: bool) -> None:
+    ownfiles.put_back(pg)
     if touched:
         serverlogs.drop_copied(pg)
         shared.put_back()

@@ -10,9 +10,8 @@ from pathlib import Path
 from ha.config.model import PostgresConfig
 from ha.postgres import spool
 from ha.postgres.archiver import mark_done, ready_files, status_of
-from ha.postgres.aside import move_entries
 from ha.postgres.control import Control
-from ha.postgres.files import entries, exists, make_directory, remove_file, sync
+from ha.postgres.files import entries, exists, make_directory, move_entries, remove_file, sync
 from ha.postgres.lsn import Span, range_of, whole_segments
 from ha.postgres.segments import SEGMENT, is_whole
 from ha.postgres.wal import LocalWal, read_history

@@ -4,9 +4,8 @@ import logging
 from pathlib import Path
 
 from ha.config.model import PostgresConfig
-from ha.postgres.aside import move_entries
 from ha.postgres.conf import settings_in_files
-from ha.postgres.files import delete, entries, exists
+from ha.postgres.files import delete, entries, exists, move_entries
 from ha.postgres.programs import reporting
 from ha.postgres.statedir import state_dir
 

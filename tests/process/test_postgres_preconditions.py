@@ -1,10 +1,12 @@
 """A directory is recovered, rewound or started only where PostgreSQL's own conditions hold."""
 
+import os
 import shutil
 
 import pytest
 
 from ha.config.model import Method
+from ha.postgres.aside import moved_aside
 from ha.postgres.clone import clone
 from ha.postgres.control import read_control
 from ha.postgres.datadir import finish_filling
@@ -13,7 +15,7 @@ from ha.postgres.programs import PostgresError, program
 from ha.postgres.rewind import ArchiveNeeded, RewindImpossible, rewind
 from ha.postgres.wal import LocalWal
 from tests.process.test_postgres_rewind import assert_follows, end_of_wal, fork
-from tests.support.postgres import script, until
+from tests.support.postgres import agent, script, until
 
 FILL = "SELECT pg_logical_emit_message(false, 'x', repeat('x', 500000)) FROM generate_series(1, 8)"
 
@@ -178,3 +180,40 @@ async def test_what_a_failed_restore_command_left_does_not_pass_for_wal(servers,
     (tmp_path / "away").rename(tmp_path / first)
     await rewind(a.pg, b.url)
     await assert_follows(a, b)
+
+
+async def test_the_nodes_own_files_outlive_an_agent_that_is_killed_in_a_rewind(servers, tmp_path):
+    a, b = await servers.pair()
+    own = {"server.key": 0o400, "server.crt": 0o600, "conf.d/node.conf": 0o600}
+    for server in (a, b):
+        (server.pg.data_dir / "conf.d").mkdir()
+        for name, mode in own.items():
+            (server.pg.data_dir / name).write_text(server.config.name)
+            (server.pg.data_dir / name).chmod(mode)
+    (a.pg.data_dir / "root.crt").symlink_to(tmp_path / "ca.crt")
+    await fork(a, b, "INSERT INTO t VALUES (100)")
+    real, ran = program(a.pg, "pg_rewind"), tmp_path / "ran"
+    slow = script(tmp_path / "slow", f'{real} "$@" && touch {ran} && sleep 60')
+    a.change(bin_names={"pg_rewind": slow})
+    code = f"from ha.postgres.rewind import rewind; asyncio.run(rewind(config.postgres, {b.url!r}))"
+    with agent(a.config, code) as process:
+        await until(ran.exists)
+        process.kill()
+
+    await clone(a.config, b.url)
+    [aside] = moved_aside(a.pg)
+    for name, mode in own.items():
+        path = aside / "data" / name
+        assert (path.read_text(), path.stat().st_mode & 0o777) == ("a", mode)
+    assert (aside / "data/root.crt").readlink() == tmp_path / "ca.crt"
+
+
+async def test_a_key_that_the_agent_may_not_write_is_the_same_file_after_a_rewind(servers):
+    # A copy of root's key would have another owner, and PostgreSQL would then refuse its mode.
+    a, b = await servers.pair()
+    key = a.pg.data_dir / "server.key"
+    key.touch(0o440)
+    await fork(a, b, "INSERT INTO t VALUES (100)")
+    with key.open() as before:
+        await rewind(a.pg, b.url)
+        assert os.path.samestat(os.fstat(before.fileno()), key.stat())
