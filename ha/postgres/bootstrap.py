@@ -14,7 +14,14 @@ from psycopg import sql
 from psycopg.conninfo import make_conninfo
 
 from ha.config.model import BootstrapConfig, Config, Login, Method, PostgresConfig
-from ha.postgres.conf import AUTO, MAIN, RECOVERY_SETTING, Replication, write_configuration
+from ha.postgres.conf import (
+    AUTO,
+    MAIN,
+    RECOVERY_SETTING,
+    RECOVERY_TARGETS,
+    Replication,
+    write_configuration,
+)
 from ha.postgres.confsyntax import read_settings, render
 from ha.postgres.conninfo import Connection, session_options, write_pgpass
 from ha.postgres.control import read_control
@@ -101,13 +108,18 @@ def _configure(pg: PostgresConfig, bootstrap: BootstrapConfig, private: Path) ->
         left = read_settings(pg.data_dir / MAIN) | read_settings(pg.data_dir / AUTO)
         recovery = {k: v for k, v in left.items() if RECOVERY_SETTING.fullmatch(k)} | recovery
     recovery.pop("standby_mode", None)
+    # Patroni writes blank targets, and PostgreSQL refuses one that follows the real target.
+    recovery = {k: v for k, v in recovery.items() if v or k not in RECOVERY_TARGETS}
     fix_permissions(pg)
     remove_file(pg.data_dir / "postmaster.pid")
     set_signal(pg, "recovery.signal" if recovery.get("restore_command") else None)
     make_directory(pg.config_dir)
     write_configuration(pg, Replication())
     write_pgpass(pg)
-    if not pg.pg_hba and "hba_file" not in pg.parameters:
+    if not pg.pg_hba and pg.parameters.get("hba_file") in (
+        None,
+        str(pg.config_dir / "pg_hba.conf"),
+    ):
         _write_first_hba(pg, bootstrap)
         write_configuration(pg, Replication())  # for the backup of pg_hba.conf
     included = {"include": str(pg.config_dir / MAIN)}

@@ -10,7 +10,7 @@ from ha.config.model import PostgresConfig
 from ha.core.settings import UNREPLICATED_COMMITS
 from ha.postgres.confsyntax import parse_line, quote, read_settings, render
 from ha.postgres.files import exists, make_directory, read_file, write_file
-from ha.postgres.programs import reporting
+from ha.postgres.programs import PostgresError, reporting
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,9 @@ RECOVERY_SETTING = re.compile(
 )
 # With one of these a standby could promote itself, or stop following.
 _ENDS_RECOVERY = re.compile(r"recovery_target\w*|(promote_)?trigger_file|standby_mode")
+RECOVERY_TARGETS = tuple(
+    f"recovery_target{kind}" for kind in ("", "_lsn", "_name", "_time", "_xid")
+)
 _STANDBY_NAMES = "synchronous_standby_names"
 _HEADER = "# Written by ha, which overwrites any change made here.\n"
 _NO_RESTORE = "# For now, nothing is restored from the archive"
@@ -96,6 +99,7 @@ def _main_file(pg: PostgresConfig, replication: Replication) -> str:
     settings.setdefault("hba_file", str(pg.config_dir / "pg_hba.conf"))
     settings.setdefault("ident_file", str(pg.config_dir / "pg_ident.conf"))
     settings.setdefault("restore_command", "")
+    settings |= _overruled(pg)
     settings |= {
         # The postmaster's own restart would show commits that still await a standby.
         "restart_after_crash": "off",
@@ -125,6 +129,18 @@ def _main_file(pg: PostgresConfig, replication: Replication) -> str:
         + f"include {quote(str(pg.custom_conf or BASE))}\n\n"
         + render(settings)
     )
+
+
+def _overruled(pg: PostgresConfig) -> dict[str, str]:
+    """The base file travels with every copy, and may tell of another host or of an old restore."""
+    safe = dict.fromkeys(RECOVERY_TARGETS, "") | {"data_directory": str(pg.data_dir)}
+    try:
+        found = read_settings(pg.config_dir / (pg.custom_conf or BASE)) | _configured(pg)
+    except (OSError, PostgresError):  # it may hold any of them
+        return safe
+    # Only where needed: 16 has no trigger file, and a blank target clashes with a later one.
+    safe["promote_trigger_file"] = ""
+    return {name: value for name, value in safe.items() if found.get(name)}
 
 
 def _access_files(pg: PostgresConfig) -> dict[str, tuple[str, ...]]:

@@ -9,6 +9,7 @@ import subprocess
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
 import psutil
@@ -23,6 +24,7 @@ from ha.postgres.processes import (
     all_processes,
     descendants,
     gone,
+    is_own,
     kill,
     locking_pid,
     send_all,
@@ -291,15 +293,31 @@ def stale_lock_environment(pg: PostgresConfig) -> dict[str, str]:
 
     Deleting the files would also lose its check that no backend holds the old shared memory.
     """
-    pid = locking_pid(pg) or _socket_locking_pid(pg)
-    holder = Process.read(pid)
-    return {"PG_GRANDPARENT_PID": str(pid)} if pid and not (holder and holder.serves(pg)) else {}
+    _remove_blank_locks(pg)
+    for pid in (locking_pid(pg, single_user=True), _socket_locking_pid(pg)):
+        if pid and is_own(pid):
+            holder = Process.read(pid)
+            return {} if holder and holder.serves(pg) else {"PG_GRANDPARENT_PID": str(pid)}
+    return {}
+
+
+def _remove_blank_locks(pg: PostgresConfig) -> None:
+    """A crash between creating and writing one leaves a file that postgres never gets past."""
+    for lock in (pg.data_dir / "postmaster.pid", *_socket_locks(pg)):
+        with suppress(OSError):  # postgres then says what is wrong with it
+            if not lock.read_bytes().strip(b"\0") and not server_processes(pg):
+                lock.unlink()
+
+
+def _socket_locks(pg: PostgresConfig) -> list[Path]:
+    listed = pg.parameters.get("unix_socket_directories", _SOCKET_DIRECTORIES).split(",")
+    name = f".s.PGSQL.{pg.port}.lock"
+    return [pg.data_dir / directory.strip().strip('"') / name for directory in listed]
 
 
 def _socket_locking_pid(pg: PostgresConfig) -> int:
     """A rewind removes postmaster.pid, but not the socket's lock file that a crash left."""
-    for directory in pg.parameters.get("unix_socket_directories", _SOCKET_DIRECTORIES).split(","):
-        lock = pg.data_dir / directory.strip().strip('"') / f".s.PGSQL.{pg.port}.lock"
+    for lock in _socket_locks(pg):
         with suppress(OSError, ValueError):
             pid, data_dir = lock.read_text().splitlines()[:2]
             if pg.data_dir.samefile(data_dir):

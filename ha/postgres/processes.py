@@ -33,7 +33,7 @@ class Process:
         head, _, tail = _proc(pid, "stat").rpartition(") ")
         fields = tail.split()
         if not fields:  # `hidepid` hides this user's own processes of another group
-            return Process(pid, 0, "", _HIDDEN) if pid > 0 and _is_own(pid) else None
+            return Process(pid, 0, "", _HIDDEN) if pid > 0 and is_own(pid) else None
         if fields[0] in "ZX":
             return None
         return Process(pid, int(fields[1]), head.partition("(")[2], int(fields[19]))
@@ -62,17 +62,32 @@ class Process:
         if self.start_ticks == _HIDDEN:
             return self.pid == locking_pid(pg)
         if not self._is_postgres(pg):
-            return False
+            return "postgres" in self.command and self._serves_under_another_name(pg)
         try:
             return pg.data_dir.samefile(f"/proc/{self.pid}/cwd")
         except (FileNotFoundError, NotADirectoryError, ProcessLookupError):
             return False
         except OSError:  # it runs under another group, or the disk fails
-            return _is_own(self.pid) and self._may_serve(pg)
+            return is_own(self.pid) and self._may_serve(pg)
 
     def _is_postgres(self, pg: PostgresConfig) -> bool:
         own_name = Path(program(pg, "postgres")).name[:_COMMAND_LENGTH]
         return self.command in (own_name, "postgres", "postmaster")
+
+    def _serves_under_another_name(self, pg: PostgresConfig) -> bool:
+        """A wrapper, such as Nix's, runs the real program under a name like `.postgres-wrapped`."""
+        try:
+            if not pg.data_dir.samefile(f"/proc/{self.pid}/cwd"):
+                return False
+            if self.title.startswith("postgres: "):
+                return True
+            # A program that merely inherited the pid has no System V shared memory.
+            maps = Path(f"/proc/{self.pid}/maps")
+            return b" /SYSV" in maps.read_bytes() and self.pid == locking_pid(pg)
+        except (FileNotFoundError, NotADirectoryError, ProcessLookupError):
+            return False
+        except OSError:
+            return is_own(self.pid) and self.pid == locking_pid(pg)
 
     def _may_serve(self, pg: PostgresConfig) -> bool:
         """Only what shows that it is another directory's speaks against it."""
@@ -86,14 +101,15 @@ class Process:
         return self.pid == locking_pid(pg)
 
 
-def locking_pid(pg: PostgresConfig) -> int:
+def locking_pid(pg: PostgresConfig, *, single_user: bool = False) -> int:
     """0 if there is none. A single-user server writes its pid negated, and is no postmaster."""
     with reporting(f"read {pg.data_dir}"):
         first = (read_file(pg.data_dir / "postmaster.pid") or "").partition("\n")[0]
+    first = first.removeprefix("-") if single_user else first
     return int(first) if re.fullmatch("[0-9]{1,9}", first) else 0
 
 
-def _is_own(pid: int) -> bool:
+def is_own(pid: int) -> bool:
     """Whether the process exists and is this user's, as every server of the data directory is."""
     try:
         os.kill(pid, 0)

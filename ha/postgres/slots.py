@@ -31,7 +31,8 @@ async def keep_slots(session: Session, config: Config, action: KeepSlots) -> Non
     for name, slot in list(found.items()):
         if slot["busy"] or _ignored(config, slot):
             continue
-        target = action.slots.get(name)
+        # A logical slot may have a member's name. Advanced, it would skip changes.
+        target = action.slots.get(name) if slot["type"] == "physical" else None
         unwanted = slot["spoilt"] if name in action.slots else action.drop_others
         if (
             unwanted
@@ -64,6 +65,8 @@ def logical_failover_parameters(
     """Standbys copy the logical slots, and no consumer gets a change before the voters have it."""
     if major < _FAILOVER_SLOTS_FROM or not any(slot.database for slot in config.slots):
         return {}
+    if config.postgres.parameters.get("wal_level", "").lower() != "logical":
+        return {}  # early releases of 17 would end every standby over it
     return {
         "sync_replication_slots": "on",
         "hot_standby_feedback": "on",

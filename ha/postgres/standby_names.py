@@ -14,7 +14,7 @@ _PLAIN = re.compile(r"(?!(any|first)$)[a-z_][a-z0-9_]*")
 
 def render(names: StandbyNames) -> str:
     if not names.count:
-        return ""
+        return "*" if "*" in names.names else ""  # as `parse` found it: those commits do wait
     listed = ",".join(
         name if _PLAIN.fullmatch(name) else '"{}"'.format(name.replace('"', '""'))
         for name in sorted(names.names or {_NOBODY})
