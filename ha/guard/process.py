@@ -29,6 +29,7 @@ _TICK_S = 1.0
 _FIRST_AGENT_S = 60.0
 _TIMER_ABSTIME = 1
 _SERVER_NAMES = (b"postgres", b"postmaster")
+_TITLE = b"postgres: "
 
 Process = tuple[int, int]  # pid and start time: a pid alone may pass to a stranger
 
@@ -83,10 +84,21 @@ def peer_of(connection: socket.socket) -> tuple[int, int]:
     return pid, uid
 
 
+def _command_line(pid: int) -> bytes:
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb", buffering=0) as file:  # noqa: PTH123
+            return file.read()
+    except OSError:
+        return b""
+
+
 def _serves(pid: int, parent: int, name: bytes, data_dir: str) -> bool:
     """Recognises a backend whose postmaster is dead: they all work in the data directory."""
     try:
-        return name.endswith(_SERVER_NAMES) and os.readlink(f"/proc/{pid}/cwd") == data_dir  # noqa: PTH115
+        # Behind a wrapper, such as Nix's, the name is like `.postgres-wrapped`.
+        wrapped = b"postgres" in name and not name.endswith(_SERVER_NAMES)
+        named = _command_line(pid).startswith(_TITLE) if wrapped else name.endswith(_SERVER_NAMES)
+        return named and os.readlink(f"/proc/{pid}/cwd") == data_dir  # noqa: PTH115
     except PermissionError:  # it runs under another group
         return _is_own(pid) and _may_serve(pid, parent, data_dir)
     except OSError:
@@ -95,14 +107,10 @@ def _serves(pid: int, parent: int, name: bytes, data_dir: str) -> bool:
 
 def _may_serve(pid: int, parent: int, data_dir: str) -> bool:
     """A postmaster names its directory. An orphaned backend could be any server's."""
-    try:
-        with open(f"/proc/{pid}/cmdline", "rb", buffering=0) as file:  # noqa: PTH123
-            words = file.read().split(b"\0")
-    except OSError:
-        return False
+    words = _command_line(pid).split(b"\0")
     stat = _stat(parent)
     orphaned = stat is None or not stat[2].endswith(_SERVER_NAMES)
-    return os.fsencode(data_dir) in words or (orphaned and words[0].startswith(b"postgres: "))
+    return os.fsencode(data_dir) in words or (orphaned and words[0].startswith(_TITLE))
 
 
 def _find_family(known: set[Process], data_dir: str) -> set[Process]:

@@ -102,7 +102,7 @@ async def _undo_fork(server: Server, action: Rejoin) -> None:
         if await diverged(pg, leader.conn_url):
             raise Diverged(f"this node holds WAL that {leader.name} does not")
         return
-    await finish(memory.withdraw_voucher, pg)
+    await server.withdraw_voucher()
     try:
         fork = await rewind(pg, leader.conn_url)
     except ArchiveNeeded as error:

@@ -78,6 +78,7 @@ class Server:
         self.last_look = self._disk
         self._watcher: asyncio.Task[None] | None = None
         self._looking = asyncio.Lock()
+        self._remembering = asyncio.Lock()
         self._complaint = ""
         self._major = 0
         self._room = Room()
@@ -101,6 +102,16 @@ class Server:
 
     async def segment_bytes(self) -> int:
         return int(self.sight.settings.get("segment_bytes") or (await self.control()).segment_bytes)
+
+    async def remember(self, what: Memory) -> None:
+        async with self._remembering:
+            await finish(memory.save, self.pg, self.config.name, what)
+            self.memory = what
+
+    async def withdraw_voucher(self) -> None:
+        async with self._remembering:  # a slow disk may still be writing it
+            await finish(memory.withdraw_voucher, self.pg)
+            self.memory = replace(self.memory, vouched=False)
 
     def _forget_disk(self) -> None:
         self._disk = replace(self._disk, at=float("-inf"))

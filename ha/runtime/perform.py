@@ -10,7 +10,7 @@ from ha.core import actions as do
 from ha.core.events import Event, Granted
 from ha.etcd.client import LeaseGone
 from ha.etcd.store import Store
-from ha.postgres import following, lifecycle, memory, steering
+from ha.postgres import following, lifecycle, steering
 from ha.postgres.archiving import Archiving
 from ha.postgres.aside import move_aside
 from ha.postgres.backlog import Backlog
@@ -86,8 +86,7 @@ class Performer:
             case do.KeepSlots():
                 await keep_slots(server.slot_session, server.config, action)
             case do.Remember():
-                await finish(memory.save, server.pg, server.config.name, action.memory)
-                server.memory = action.memory
+                await server.remember(action.memory)
             case do.Change():
                 if server.postmaster is None:  # a start reads some parameters once and for all
                     await self.configure()
@@ -135,10 +134,10 @@ class Performer:
             case do.Initialize():
                 await initialize(server.config)
             case do.Clone():
-                await finish(memory.withdraw_voucher, server.pg)
+                await server.withdraw_voucher()
                 source = action.source.conn_url if action.source else None
                 await clone(server.config, source, action.system_id)
-                await finish(memory.withdraw_voucher, server.pg)  # a plain copy may bring one
+                await server.withdraw_voucher()  # a plain copy may bring one
             case do.MoveAside():
                 await finish(lambda: log.info("moved to %s", move_aside(server.pg, "replaced")))
         return None

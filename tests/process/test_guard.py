@@ -53,10 +53,10 @@ def is_gone(pid):
 class Server:
     """A real PostgreSQL with a session that commits until it is cut off."""
 
-    def __init__(self, data_dir):
+    def __init__(self, data_dir, program):
         self.port = free_port()
         settings = ["--listen_addresses=127.0.0.1", "--unix_socket_directories=", "--fsync=off"]
-        command = [postgres_bin_dir() / "postgres", "-D", data_dir, f"--port={self.port}"]
+        command = [program, "-D", data_dir, f"--port={self.port}"]
         self.process = subprocess.Popen([*command, *settings], stderr=subprocess.DEVNULL)
         self.pid = self.process.pid
         self.family = []
@@ -110,8 +110,12 @@ def data_dir(tmp_path_factory):
 
 
 @pytest.fixture
-async def server(data_dir):
-    server = Server(data_dir)
+async def server(data_dir, request, tmp_path):
+    program = postgres_bin_dir() / "postgres"
+    if name := getattr(request, "param", ""):
+        (tmp_path / name).symlink_to(program)
+        program = tmp_path / name
+    server = Server(data_dir, program)
     try:
         server.writer = asyncio.create_task(server.write())
         await server.commits_after(0)
@@ -229,6 +233,7 @@ async def test_a_stopped_guard_times_out_and_can_be_replaced(guard, server, data
     assert not lost.is_set()
 
 
+@pytest.mark.parametrize("server", ["postgres", ".postgres-wrapped"], indirect=True)
 async def test_finds_a_busy_backend_that_outlived_its_postmaster(guard, server, data_dir, start):
     shell = start("sleep", "60", cwd=data_dir)
     async with await server.connect() as session:

@@ -1,11 +1,15 @@
 """A directory is recovered, rewound or started only where PostgreSQL's own conditions hold."""
 
+import asyncio
 import os
 import shutil
+import time
 
 import pytest
 
 from ha.config.model import Method
+from ha.core.local import Memory
+from ha.postgres import memory
 from ha.postgres.aside import moved_aside
 from ha.postgres.clone import clone
 from ha.postgres.control import read_control
@@ -13,6 +17,7 @@ from ha.postgres.datadir import finish_filling
 from ha.postgres.divergence import diverged
 from ha.postgres.programs import PostgresError, program
 from ha.postgres.rewind import ArchiveNeeded, RewindImpossible, rewind
+from ha.postgres.server import Server
 from ha.postgres.wal import LocalWal
 from tests.process.test_postgres_rewind import assert_follows, end_of_wal, fork
 from tests.support.postgres import agent, script, until
@@ -217,3 +222,12 @@ async def test_a_key_that_the_agent_may_not_write_is_the_same_file_after_a_rewin
     with key.open() as before:
         await rewind(a.pg, b.url)
         assert os.path.samestat(os.fstat(before.fileno()), key.stat())
+
+
+async def test_a_voucher_that_a_slow_disk_is_still_writing_is_withdrawn_too(servers, monkeypatch):
+    a = await servers.stopped()
+    server, save = Server(a.config, lambda: None), memory.save
+    monkeypatch.setattr(memory, "save", lambda *arguments: time.sleep(0.3) or save(*arguments))
+    await asyncio.gather(server.remember(Memory(vouched=True)), server.withdraw_voucher())
+    assert not memory.load(a.pg, "a").vouched
+    assert not server.memory.vouched
