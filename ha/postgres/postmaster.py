@@ -171,6 +171,11 @@ class Postmaster:
             await self.exited()
         await _kill_orphans(self._pg, family)
 
+    def fence(self) -> None:
+        """Begins an immediate shutdown. A starved postmaster would be slow to pass that on."""
+        self._send(signal.SIGQUIT)
+        self._process.send_to_children(signal.SIGQUIT)
+
     def promote(self) -> None:
         """As pg_ctl does it, which works even where no session can be had."""
         with reporting(f"write to {self._pg.data_dir}"):

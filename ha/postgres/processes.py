@@ -57,6 +57,14 @@ class Process:
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(self.pid, number)
 
+    def send_to_children(self, number: int) -> None:
+        """At once, with no search of /proc. Each child of a postmaster leads a process group."""
+        with suppress(OSError):  # not every kernel has this list
+            listed = Path(f"/proc/{self.pid}/task/{self.pid}/children").read_bytes()
+            for child in listed.split() if self.alive else ():
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(int(child), number)
+
     def serves(self, pg: PostgresConfig) -> bool:
         """Every process of a server works in its data directory. True also if it may."""
         if self.start_ticks == _HIDDEN:
