@@ -61,6 +61,20 @@ class Host:
         """Docker's word: "running", "paused" or "exited"."""
         return str(self.api.inspect_container(self.container.id)["State"]["Status"])
 
+    def pause(self) -> None:
+        """On a busy host, cgroup v1's freezer can give up, and then thaws the container again."""
+
+        def paused() -> bool:
+            try:
+                self.container.pause()
+            except APIError as error:
+                if "unable to freeze" not in str(error):
+                    raise
+                return False
+            return True
+
+        wait_until(paused, 15, f"Docker could not freeze {self.name}")
+
     def run(
         self,
         *command: str,

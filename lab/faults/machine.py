@@ -69,7 +69,7 @@ class PowerOff(Kill):
         in_parallel(lambda host: Partition(host.name).inject(cluster, host), hosts)
         try:
             # Paused, so that none sees an I/O error.
-            in_parallel(lambda host: host.container.pause(), hosts)
+            in_parallel(Host.pause, hosts)
             disks.cut(cluster.docker, cluster.name, nodes)
         finally:
             in_parallel(lambda host: host.container.kill(), hosts)
@@ -97,7 +97,7 @@ class Freeze(Fault):
     FREEZES = True
 
     def inject(self, cluster: Cluster, host: Host) -> None:
-        host.container.pause()
+        host.pause()
 
     def holds(self, cluster: Cluster, host: Host) -> bool:
         return host.status == "paused"
