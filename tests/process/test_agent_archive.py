@@ -4,7 +4,9 @@ import shlex
 import shutil
 import signal
 import subprocess
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from ha.postgres.lsn import parse_history
@@ -133,7 +135,8 @@ def test_an_archive_library_gets_the_inherited_segments(agents, archive):
     write_segments(a, range(3))
     a.process.kill()
     for process in a.processes():
-        process.kill()
+        with suppress(psutil.NoSuchProcess):  # children end with their postmaster
+            process.kill()
     cluster.leader(other_than=a).sql("INSERT INTO t VALUES (3)")
     archive.wait_complete(cluster)
     assert archive.restored_rows() == [0, 1, 2, 3] and "archived 00000001" in b.log
