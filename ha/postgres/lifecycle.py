@@ -9,7 +9,7 @@ from dataclasses import replace
 from ha import clock
 from ha.config.model import PostgresConfig
 from ha.core.actions import Rejoin, StartPrimary, StartStandby, Stop
-from ha.core.local import Role, Upstream
+from ha.core.local import Upstream
 from ha.postgres import archive_commands, memory, serverlogs
 from ha.postgres.archiver import ready_files
 from ha.postgres.backlog import spool_ready_segments
@@ -168,8 +168,6 @@ async def _shut_down(server: Server, postmaster: Postmaster, action: Stop) -> No
         finally:
             fast.cancel()
             await asyncio.gather(fast, return_exceptions=True)
-    elif server.last_look.role is Role.PRIMARY:
-        postmaster.fence()
     if postmaster.alive:
         await postmaster.stop("immediate", _LINGER_S)
 

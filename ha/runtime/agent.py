@@ -125,6 +125,7 @@ class Agent:
             return
         try:
             now = self.decided_at = clock.now()
+            self._fence.enforce(now, self._server.postmaster)
             if now > self._due + _STALL_S:
                 log.warning("the agent did not run for %.1f s: frozen, or starved", now - self._due)
             turn = decide(self.state, now, time.time())

@@ -9,6 +9,7 @@ from ha.config.model import Config
 from ha.core.events import Guarded
 from ha.guard import Guard, GuardError
 from ha.guard.watchdog import Watchdog
+from ha.postgres.postmaster import Postmaster
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ class Fence:
         self._on_lost = on_lost
         self._guard: Guard | None = None
         self._attaching = asyncio.Lock()
+        self._deadline = math.inf  # the last that the guard was sent
 
     async def attach(self) -> Guarded:
         state = (await self._connected()).state
@@ -39,7 +41,15 @@ class Fence:
         self._guard = None
         self._on_lost(Guarded(fired=armed))
 
+    def enforce(self, now: float, postmaster: Postmaster | None) -> None:
+        """Does what the guard is bound to do. After a thaw, the agent may get a core first."""
+        if now >= self._deadline:
+            self._deadline = math.inf
+            if postmaster:
+                postmaster.fence()
+
     async def arm(self, deadline: float, pid: int) -> Guarded:
+        self._deadline = deadline
         if not self.watchdog.active:
             ttl, margin = self.config.settings.ttl, self.config.watchdog.safety_margin
             known = self.watchdog.problem
@@ -51,6 +61,7 @@ class Fence:
         return Guarded(state.deadline, pid, state.fired)
 
     async def disarm(self, server_runs: bool) -> Guarded:
+        self._deadline = math.inf
         guard = await self._connected()
         try:
             await guard.disarm(_TIMEOUT_S)

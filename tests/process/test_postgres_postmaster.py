@@ -2,21 +2,16 @@ import asyncio
 import os
 import signal
 import subprocess
-from contextlib import closing
 
 import psutil
 import pytest
 
-from ha.core.actions import Stop
-from ha.core.local import Local, Role
-from ha.postgres import lifecycle
 from ha.postgres.conf import Replication, write_configuration
 from ha.postgres.conninfo import local_conninfo
 from ha.postgres.datadir import inspect, move_aside
-from ha.postgres.postmaster import Postmaster, kill_leftovers, server_command
+from ha.postgres.postmaster import Postmaster, kill_leftovers
 from ha.postgres.processes import Process, server_processes
 from ha.postgres.programs import PostgresError
-from ha.postgres.server import Server
 from tests.support.postgres import agent, until
 
 LAUNCH = """
@@ -164,29 +159,3 @@ async def test_a_socket_lock_left_by_a_crash_does_not_stop_the_next_start(server
         finally:
             stranger.kill()
     assert a.sql("SELECT 1") == 1
-
-
-async def test_a_demotion_ends_sessions_while_the_postmaster_cannot_act(
-    servers, tmp_path, monkeypatch
-):
-    # A log that takes no more: the postmaster writes to it before it signals anybody.
-    monkeypatch.setattr(lifecycle, "_LINGER_S", 60)  # until SIGKILL
-    a = await servers.stopped()
-    os.mkfifo(log := tmp_path / "log")
-    with os.fdopen(os.open(log, os.O_RDWR | os.O_NONBLOCK), "r+b", buffering=0) as pipe:
-        with log.open("wb") as stderr:
-            process = subprocess.Popen(server_command(a.pg, {}), stderr=stderr)
-        a.postmaster = await until(lambda: Postmaster.find(a.pg))
-        await until(lambda: a.postmaster.status() == "ready")
-        server = Server(a.config, lambda: None)
-        server.postmaster, server.last_look = a.postmaster, Local(0, role=Role.PRIMARY)
-        with closing(a.connect()) as session:
-            session.execute("SET log_min_messages = fatal")
-            backend = Process.read(session.info.backend_pid)
-            while pipe.write(b"x"):
-                pass
-            stopping = asyncio.create_task(lifecycle.stop(server, Stop(0)))
-            await until(lambda: not backend.alive, timeout_s=10)
-            assert a.postmaster.alive
-    await stopping
-    process.wait()
