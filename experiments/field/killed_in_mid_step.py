@@ -17,7 +17,8 @@ STEPS = {
 }
 
 
-def kill_when(run: Run, node: str, step: str, begin: str, under_way: str, then: str = "") -> None:
+def kill_when(run: Run, node: str, step: str, begin: str, under_way: str, tool: str = "") -> None:
+    then = f"pkill -9 -x {tool} || [ $? = 1 ]" if tool else ""  # it may have died with its agent
     do = f"({begin}) &>/dev/null &\nuntil {under_way}; do sleep 0.002; done\n{KILL_AGENT}\n{then}"
     run.inject(faults.Script(node, f"agent killed: {step}", do, heals=ENSURE_AGENT))
     run.sleep(1)
@@ -40,7 +41,7 @@ def killed_in_clone(run: Run) -> None:
     """Kills a standby's agent and its pg_basebackup halfway through a clone."""
     begin = "python -m lab.inside.rest POST /reinitialize '{\"force\": true}'"
     copying = "pgrep -x pg_basebackup && [ -e $PGDATA/backup_label -a -d $PGDATA/base/1 ]"
-    kill_when(run, run.standbys[0], "cloning", begin, copying, "pkill -9 -x pg_basebackup")
+    kill_when(run, run.standbys[0], "cloning", begin, copying, "pg_basebackup")
     run.finish(check_replicas=True)
     run.expect_safe()
 
@@ -57,6 +58,6 @@ def killed_in_rewind(run: Run) -> None:
     # It has opened a file of the data directory for writing.
     opened = 'ls -l /proc/$(pgrep -xn pg_rewind)/fd | grep -q "^l-w.*$PGDATA"'
     writing = f"{AS_POSTGRES} sh -c '{opened}' 2>/dev/null"
-    kill_when(run, old, "rewinding", START_AGENT, writing, "pkill -9 -x pg_rewind")
+    kill_when(run, old, "rewinding", START_AGENT, writing, "pg_rewind")
     run.finish(check_replicas=True)
     run.expect_safe()
