@@ -49,7 +49,7 @@ from ha.etcd.fields import (
     whole,
 )
 
-PATRONI_VERSION = "4.1.5"  # Patroni chooses its features by the versions of the other members
+PATRONI_VERSION = "4.1.6"  # Patroni chooses its features by the versions of the other members
 DETAILS = (
     "tags",
     "proxy_url",

@@ -104,7 +104,7 @@ def test_patroni_reads_what_is_written():
     assert (request.leader, request.candidate) == ("a", "b")
     assert request.scheduled_at.timestamp() == 1900000000
     member = dcs.Member.from_node(1, "Pg1", 1, text(FULL))
-    assert (member.patroni_version, member.nofailover, member.lsn) == ((4, 1, 5), True, 2**63)
+    assert (member.patroni_version, member.nofailover, member.lsn) == ((4, 1, 6), True, 2**63)
     assert (member.receive_lsn, member.replay_lsn, member.api_url) == (9, 8, FULL.api_url)
 
 

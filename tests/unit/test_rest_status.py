@@ -192,7 +192,7 @@ async def test_prometheus_reads_the_metrics(leader):
     assert values.pop("ha_permit_left_seconds") > 0
     assert values.pop("patroni_dcs_last_seen") > 0
     assert {name: value for name, value in values.items() if value} == {
-        "patroni_version": 40105,
+        "patroni_version": 40106,
         "patroni_postgres_running": 1,
         "patroni_postmaster_start_time": STARTED.timestamp(),
         "patroni_primary": 1,
