@@ -23,6 +23,7 @@ from ha.postgres.programs import PostgresError, finish, run
 from ha.postgres.rewind import ArchiveNeeded, RewindImpossible, rewind
 from ha.postgres.seams import mend_seams
 from ha.postgres.server import Server, Wiring
+from ha.postgres.slots import free_own_slot
 from ha.postgres.statedir import note_clone, unproven_clone
 from ha.postgres.steering import checkpoint
 from ha.postgres.supply import Supply
@@ -93,6 +94,8 @@ async def rejoin(server: Server, action: Rejoin) -> None:
             wiring, archive_filter=await Supply().archive_filter(wal, url, source, needed)
         )
         await finish(_count_start, pg)
+    if action.upstream.use_slot:
+        await free_own_slot(server.config, action.upstream.address)
     await start_standby(server, wiring, url)
 
 

@@ -1,17 +1,20 @@
 """Makes the server's replication slots match what the core wants."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from ha.config.model import Config, PermanentSlot
 from ha.core.actions import KeepSlots
 from ha.core.slots import slot_name
+from ha.postgres.conninfo import connect
 from ha.postgres.lsn import format_lsn
 from ha.postgres.programs import PostgresError
 from ha.postgres.session import Session
 
 _TIMEOUT_S = 10.0
+_FREE_TIMEOUT_S = 1.0
 _FAILOVER_SLOTS_FROM = 17
 _LIST = """
 SELECT json_build_object(
@@ -22,6 +25,24 @@ SELECT json_build_object(
   'failover', to_jsonb(slot)->'failover', 'synced', to_jsonb(slot)->'synced')
 FROM pg_replication_slots slot
 """
+_END_SENDER = """
+SELECT pg_terminate_backend(pid, 500)
+FROM pg_replication_slots JOIN pg_stat_activity ON pid = active_pid
+WHERE slot_name = %s AND slot_type = 'physical' AND application_name = %s
+"""
+
+
+async def free_own_slot(config: Config, address: str) -> None:
+    """For a stopped standby. If its host vanished, its old WAL sender still holds the slot.
+
+    Where pg_hba.conf admits neither login, TCP or `wal_sender_timeout` ends that sender later.
+    """
+    pg, url = config.postgres, f"postgres://{address}"
+    for login in (pg.superuser, pg.replication):
+        with suppress(PostgresError):
+            async with connect(pg, login, url, timeout_s=_FREE_TIMEOUT_S) as connection:
+                await connection.execute(_END_SENDER, [slot_name(config.name), config.name])
+                return
 
 
 async def keep_slots(session: Session, config: Config, action: KeepSlots) -> None:

@@ -35,6 +35,7 @@ def cost(run: Run) -> None:
             run.figure(f"Idle CPU, {role}", round(share, 2), "% of a core")
             run.figure(f"Idle memory, {role}", round(memory, 1), "MiB")
         run.figure("pgbench, 4 clients", round(run.workloads.throughput(4, _PGBENCH_S)), "tps")
+    run.wait_for_writes()  # or their pause would count as an outage
     run.mark("start")
     run.sleep(1)
     run.expect_undisturbed()

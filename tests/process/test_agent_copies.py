@@ -1,12 +1,14 @@
 """No commit is acknowledged, or shown, while only one disk has it."""
 
 import signal
+import subprocess
 
 import psutil
 import psycopg
 import pytest
 
-from tests.support.agents import eventually
+from tests.support.agents import PASSWORD, eventually
+from tests.support.programs import postgres_bin_dir
 
 WAITING = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
 
@@ -100,3 +102,24 @@ def test_a_session_from_before_the_gate_closed_does_not_outlast_it(agents):
         eventually(lambda: "clients are kept out" in a.log)
         with pytest.raises(psycopg.OperationalError):
             session.execute("TABLE t")
+
+
+def test_a_returning_standby_ends_the_wal_sender_that_still_holds_its_slot(agents, tmp_path):
+    cluster = agents()
+    a, b = cluster.start("a", "b")
+    b.lose_power()
+    holder = "SELECT active_pid FROM pg_replication_slots WHERE slot_name = 'b'"
+    eventually(lambda: a.value(holder) is None)
+    # Stands in for the connection of a host that vanished without a word.
+    source = f"host=127.0.0.1 port={a.port} user=repl application_name=b"
+    (wal := tmp_path / "wal").mkdir()
+    command = [postgres_bin_dir() / "pg_receivewal", "--no-loop", "-Sb", "-D", wal, "-d", source]
+    with subprocess.Popen(command, env={"PGPASSWORD": PASSWORD}) as ghost:
+        try:
+            eventually(lambda: a.value(holder))
+            b.start()
+            receiving = "SELECT 1 FROM pg_stat_wal_receiver WHERE status = 'streaming'"
+            eventually(lambda: b.sql(receiving), "b streams")
+            assert "is active for PID" not in b.log
+        finally:
+            ghost.kill()
